@@ -1,0 +1,40 @@
+import os
+import sys
+
+import pytest
+
+from tests.ranks import Ranks
+
+pytest.register_assert_rewrite("tests.family")
+
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    HF_HUB_OFFLINE="1",
+    DIFFUSERS_VERBOSITY="error",
+    TRANSFORMERS_VERBOSITY="error",
+    LOG_LEVEL="error",  # xfuser's
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the ranks on this machine's GPUs")
+    parser.addoption("--exhaustive", action="store_true", help="run every pipeline in every layout")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        items[:] = [item for item in items if item.get_closest_marker("exhaustive") is None]
+    # Run the tests of one layout together, so that the ranks seldom have to form new groups.
+    items.sort(key=lambda item: getattr(item, "callspec", None) and item.callspec.params.get("layout") or "")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()

@@ -1,0 +1,56 @@
+"""Seeded properties of the shard arithmetic."""
+
+import random
+
+import pytest
+import torch
+
+from wrapper.attention.heads import plan_rounds
+from wrapper.distributed.segments import Segment, Tokens, share
+
+
+@pytest.mark.parametrize("parts", range(1, 10))
+def test_shares_tile_the_length_and_differ_by_at_most_one(parts):
+    for length in range(40):
+        shares = [share(length, parts, index) for index in range(parts)]
+        assert [item for start, size in shares for item in range(start, start + size)] == list(range(length))
+        assert max(size for _, size in shares) - min(size for _, size in shares) <= 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_token_is_owned_once_and_no_rank_holds_nothing(seed):
+    draw = random.Random(seed)
+    for _ in range(40):
+        ranks = draw.randint(1, 9)
+        rows = [draw.randint(1, 3) for _ in range(draw.randint(1, 3))]
+        tokens = Tokens([Segment(count * draw.randint(1, 20), ranks, count, draw.random() < 0.2) for count in rows])
+        whole = torch.arange(tokens.length).expand(2, -1)
+        owned = [tokens.take_owned(whole, 1, rank) for rank in range(ranks)]
+        assert sorted(torch.cat(owned, 1)[0].tolist()) == list(range(tokens.length))
+        for rank in range(ranks):
+            held = tokens.take_held(whole, -1, rank)
+            assert (held.shape[1], owned[rank].shape[1]) == (tokens.held(rank), tokens.owned(rank))
+            assert torch.equal(tokens.keep_owned(held, 1, rank), owned[rank])
+            assert all(segment.held(rank) > 0 for segment in tokens.segments)
+            assert tokens.whole or 0 < tokens.owned(rank) <= tokens.held(rank) < tokens.length
+        for segment in tokens.segments:
+            order = torch.arange(segment.length)
+            shards = torch.cat([segment.take_owned(order, 0, rank) for rank in range(ranks)])
+            assert torch.equal(segment.reorder(shards), order)
+
+
+@pytest.mark.parametrize("ranks", range(1, 13))
+def test_each_head_of_each_ranks_queries_is_computed_once_and_all_ranks_work_alike(ranks):
+    for heads in range(1, 41):
+        rounds = plan_rounds(heads, ranks, rows_per_head=500, on_cpu=True)
+        work = [
+            [
+                (head, owner)
+                for item in rounds
+                for head in range(heads)[item.block(rank)]
+                for owner in range(rank - rank % item.team, rank - rank % item.team + item.team)
+            ]
+            for rank in range(ranks)
+        ]
+        assert {len(units) for units in work} == {heads}
+        assert {unit for units in work for unit in units} == {(h, r) for h in range(heads) for r in range(ranks)}

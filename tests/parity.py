@@ -1,0 +1,110 @@
+"""Comparing a wrapped pipeline with the stock one, on a rank."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import wrapper
+from tests import ranks
+from tests.tiny import CASES
+
+TOLERANCE = 1e-5
+
+
+@dataclass
+class Outcome:
+    distance: float  # from the stock result, as relative L2
+    work: float  # the tokens that this rank put through attention layers, over the stock pipeline's
+    passes: float  # the same for the number of times that an attention layer ran
+
+
+def distance(actual, expected):
+    actual, expected = (
+        torch.cat([torch.as_tensor(leaf).double().flatten().cpu() for leaf in tree_leaves(value) if leaf is not None])
+        for value in (actual, expected)
+    )
+    return float((actual - expected).norm() / expected.norm())
+
+
+@contextmanager
+def counting_tokens(pipe):
+    """A list that gets the number of tokens in each call of an attention layer. It checks what really ran."""
+    counts = []
+
+    def count(module, args, kwargs):
+        streams = [args[0] if args else kwargs["hidden_states"], kwargs.get("encoder_hidden_states")]
+        counts.append(sum(stream.shape[0] * stream.shape[1] for stream in streams if stream is not None))
+
+    models = [getattr(pipe, name, None) for name in ("transformer", "transformer_2", "controlnet")]
+    layers = {
+        layer for model in models if model is not None for layer in model.modules() if hasattr(layer, "processor")
+    }
+    handles = [layer.register_forward_pre_hook(count, with_kwargs=True) for layer in layers]
+    try:
+        yield counts
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def on_device(value):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(ranks.world.device), value)
+
+
+def build(name, **settings):
+    return CASES[name].build(**settings).to(ranks.world.device)
+
+
+def call(name, pipe, **changes):
+    """The result of the case's call, and the token counts. Each replica gets a seed of its own."""
+    changes.setdefault("seed", 1 + ranks.world.replica)
+    torch.manual_seed(ranks.world.replica)  # A few pipelines draw from the global state even with a generator.
+    with counting_tokens(pipe) as counts:
+        return pipe(**on_device(CASES[name].call_arguments(pipe, **changes)))[0], counts
+
+
+def outcome(wrapped_call, stock_call):
+    (actual, counts), (expected, stock_counts) = wrapped_call, stock_call
+    return Outcome(distance(actual, expected), sum(counts) / sum(stock_counts), len(counts) / len(stock_counts))
+
+
+def compare(name, stock, wrapped, **changes):
+    return outcome(call(name, wrapped, **changes), call(name, stock, **changes))
+
+
+def parity(name, calls=({},), wrap=None, **settings):
+    """Compare a pipeline before and after wrapping over `calls`, each of which changes the case's arguments."""
+    pipe = build(name, **settings)
+    stock_calls = [call(name, pipe, **changes) for changes in calls]
+    assert (wrap or wrapper.parallelize)(pipe) is pipe
+    return [outcome(call(name, pipe, **changes), stock) for changes, stock in zip(calls, stock_calls, strict=True)]
+
+
+def forward_arguments(name, pipe, model=None, **changes):
+    """The arguments of the first forward that the stock pipeline makes."""
+    seen = []
+    model = model or pipe.transformer
+    handle = model.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)
+    call(name, pipe, **changes)
+    handle.remove()
+    return seen[0]
+
+
+def assert_exact(results, layout=None, slack=1.25):
+    """Every rank has the stock result and, if `layout` is given, did only about its share of the work."""
+    for rank, outcomes in enumerate(results):
+        for index, outcome in enumerate(outcomes):
+            assert outcome.distance < TOLERANCE, (rank, index, outcome)
+            if layout is not None:
+                assert 0 < outcome.work <= slack / ranks.replica_size(layout), (rank, index, outcome)
+
+
+def error_of(function, *args, **kwargs):
+    """The message that the call raises."""
+    try:
+        function(*args, **kwargs)
+    except (ValueError, TypeError, RuntimeError) as error:
+        return str(error)
+    raise AssertionError(f"{function} did not raise")

@@ -1,0 +1,1 @@
+"""Attention over tokens that are divided among ranks."""

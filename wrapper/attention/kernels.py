@@ -1,0 +1,72 @@
+"""Attention on one device. Tensors are (batch, tokens, heads, head_dim); masks are (batch, heads, queries, keys)."""
+
+import warnings
+
+import torch
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
+from torch import Tensor
+
+# The others refuse a mask, ignore it, or take it to mean that only the last keys are padding, which is not so
+# once the ranks' shards are joined.
+_BACKENDS_FOR_ANY_MASK = ("native", "_native_cudnn", "_native_efficient", "_native_math")
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
+    """Attention with one of diffusers' backends. An empty `backend` means the one that is active."""
+    backend = backend or _AttentionBackendRegistry.get_active_backend()[0].value
+    if mask is not None and backend not in _BACKENDS_FOR_ANY_MASK:
+        # Python shows a warning from one place only once.
+        warnings.warn(f"The {backend} backend cannot take a mask. Masked attention uses `native`.", stacklevel=1)
+        backend = "native"
+    return dispatch_attention_fn(query, key, value, attn_mask=mask, scale=scale, backend=backend)
+
+
+def attend_partly(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, with the log-sum-exp (batch, queries, heads, 1) that `merge` needs."""
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    bias = None if mask is None else _as_bias(mask, query.dtype)
+    kernel = _cpu_kernel if query.device.type == "cpu" else _gpu_kernel
+    output, log_sum = kernel(query, key, value, bias, scale)
+    log_sum = log_sum.unsqueeze(-1)
+    if bias is not None:
+        # Kernels disagree on what a query with no visible key gives. Make it weigh nothing, and keep it finite.
+        blind = bias.amax(-1, keepdim=True).isneginf()
+        output, log_sum = output.masked_fill(blind, 0), log_sum.masked_fill(blind, torch.finfo(log_sum.dtype).min)
+    return output.transpose(1, 2), log_sum.transpose(1, 2)
+
+
+def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Attention over the keys of two partial results, in the log-sum-exp's precision (at least fp32)."""
+    (output, log_sum), (other_output, other_log_sum) = first, second
+    other_weight = torch.sigmoid(other_log_sum - log_sum)
+    merged = torch.lerp(output.to(log_sum.dtype), other_output.to(log_sum.dtype), other_weight)
+    return merged, torch.logaddexp(log_sum, other_log_sum)
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    bias = torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask
+    # The GPU kernel needs each row of the bias to start at a multiple of 16 elements.
+    keys = bias.shape[-1]
+    return torch.nn.functional.pad(bias.to(dtype), (0, -keys % 16)).contiguous()[..., :keys]
+
+
+def _cpu_kernel(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=scale)
+
+
+def _gpu_kernel(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    request = torch.backends.cuda.SDPAParams(query, key, value, bias, 0.0, False, False)
+    if query.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(request):
+        return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
+    if bias is not None:
+        bias = bias.expand(*query.shape[:3], key.shape[2])
+    output, log_sum, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        query, key, value, bias, compute_log_sumexp=True, scale=scale
+    )
+    return output, log_sum[..., : query.shape[2]]  # This kernel pads its log-sum-exp.

@@ -1,0 +1,121 @@
+"""Redirecting the attention functions that a processor calls, so that no processor has to be copied.
+
+While a wrapped forward runs, the names under which its processors reach diffusers' `dispatch_attention_fn` and torch's
+`scaled_dot_product_attention` point at the stand-ins here. These act only inside one of our processors, on its thread.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+Site = tuple[dict[str, Any], str, Callable[..., Tensor]]  # a namespace, a name in it, and its stand-in
+
+
+class _Receiver(threading.local):
+    """Who answers the attention calls on this thread, if anyone."""
+
+    def __init__(self) -> None:
+        self.answer: Callable[..., Tensor] | None = None
+
+
+receiver = _Receiver()
+
+
+def _dispatch_stand_in(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    attention_kwargs: dict[str, Any] | None = None,
+    **options: Any,
+) -> Tensor:
+    def locally() -> Tensor:
+        arguments = (attn_mask, dropout_p, is_causal, scale, enable_gqa, attention_kwargs)
+        return dispatch_attention_fn(query, key, value, *arguments, **options)
+
+    if receiver.answer is None:
+        return locally()
+    mask = attn_mask
+    if isinstance(mask, Tensor) and mask.shape[:-1] == query.shape[:1]:  # diffusers reads this as (batch, keys).
+        mask = mask[:, None, None]
+    backend = options.get("backend") or ""
+    unsupported = _unsupported(query.shape[2] != key.shape[2], dropout_p, is_causal, attention_kwargs)
+    return receiver.answer(query, key, value, mask, scale, getattr(backend, "value", backend), locally, unsupported)
+
+
+def _torch_stand_in(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    def stock() -> Tensor:
+        arguments = (attn_mask, dropout_p, is_causal)
+        return scaled_dot_product_attention(query, key, value, *arguments, scale=scale, enable_gqa=enable_gqa)
+
+    if receiver.answer is None:
+        return stock()
+    # torch puts heads before tokens.
+    tensors = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+    unsupported = _unsupported(query.shape[1] != key.shape[1], dropout_p, is_causal, None)
+    output = receiver.answer(*tensors, attn_mask, scale, "native", lambda: stock().transpose(1, 2), unsupported)
+    return output.transpose(1, 2)
+
+
+def _unsupported(shares_keys: bool, dropout_p: float, is_causal: bool, kernel_options: dict[str, Any] | None) -> str:
+    asked = {
+        "grouped-query attention": shares_keys,
+        "attention dropout": dropout_p,
+        "causal attention": is_causal,
+        "kernel options": kernel_options,
+    }
+    return " and ".join([option for option, value in asked.items() if value])
+
+
+@functools.cache
+def call_sites(processor_class: type) -> tuple[Site, ...]:
+    """Every name through which this class's `__call__`, or a function or method that it names, reaches attention."""
+    classes = [vars(base) for base in processor_class.__mro__ if not base.__module__.startswith("torch.")]
+    entries = [namespace[name] for name in ("__call__", "forward") for namespace in classes if name in namespace]
+    functions, sites = entries[:1], []
+    for function in functions:  # Both lists grow as the walk finds more.
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if not inspect.isfunction(function):
+            continue
+        namespaces: list[Any] = [function.__globals__, *classes]
+        names = set(_names(function.__code__))
+        for namespace in namespaces:
+            for name in sorted(names.intersection(namespace)):
+                found = namespace[name]
+                if found is dispatch_attention_fn or found is scaled_dot_product_attention:
+                    stand_in = _dispatch_stand_in if found is dispatch_attention_fn else _torch_stand_in
+                    sites.append((namespace, name, stand_in))
+                elif inspect.ismodule(found) and not any(vars(found) is known for known in namespaces):
+                    namespaces.append(vars(found))
+                elif inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
+                    is_new = found not in functions and not found.__module__.startswith("torch")
+                    functions.extend([found] if is_new else [])
+    return tuple(site for site in sites if isinstance(site[0], dict))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

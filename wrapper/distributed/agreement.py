@@ -1,0 +1,97 @@
+"""Checking that the ranks of a replica were asked for the same thing.
+
+Ranks with different noise would give a plausible, wrong image, and ranks with different sizes would hang.
+"""
+
+import hashlib
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_SKETCH_SIZE = 61  # A prime, so that the sketch's columns do not line up with a tensor's own axes.
+
+
+def check_agreement(arguments: Mapping[str, Any], cpu_group: dist.ProcessGroup, remedy: str) -> None:
+    """Raise on every rank of `cpu_group` if any of them has different `arguments`."""
+    prints: list[Any] = [None] * cpu_group.size()
+    dist.all_gather_object(prints, {name: _fingerprint(value) for name, value in arguments.items()}, cpu_group)
+    ranks = dist.get_process_group_ranks(cpu_group)
+    for rank, theirs in zip(ranks[1:], prints[1:], strict=True):
+        for name in {**prints[0], **theirs}:
+            first, other = prints[0].get(name), theirs.get(name)
+            if first != other:
+                raise ValueError(
+                    f"The ranks disagree on `{name}`: rank {ranks[0]} has {first!r:.200} "
+                    f"and rank {rank} has {other!r:.200}. {remedy}"
+                )
+
+
+def share_random_state(cpu_group: dist.ProcessGroup) -> None:
+    """Give every rank the global random state of the group's first rank, on the CPU and on its own GPU."""
+    states = [torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_available() else None]
+    dist.broadcast_object_list(states, dist.get_global_rank(cpu_group, 0), cpu_group)
+    for state, set_state in zip(states, (torch.set_rng_state, torch.cuda.set_rng_state), strict=True):
+        if state is not None:
+            set_state(state)
+
+
+@dataclass(frozen=True, eq=False)
+class _Sketch:
+    """A random projection of a floating-point tensor, which keeps distances.
+
+    It stands in for a hash because embeddings that were computed on different cards differ by rounding.
+    """
+
+    description: str
+    projection: np.ndarray
+    tolerance: float
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Sketch) or other.description != self.description:
+            return False
+        distance = np.linalg.norm(self.projection - other.projection)
+        return bool(distance <= self.tolerance * np.linalg.norm(self.projection))
+
+    def __repr__(self) -> str:
+        return f"{self.description} with checksum {self.projection.sum():.6g}"
+
+
+def _fingerprint(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _fingerprint_tensor(value.detach())
+    if isinstance(value, np.ndarray):
+        return f"an array {value.shape} with hash {_hash(value.tobytes())}"
+    if isinstance(value, PIL.Image.Image):
+        return f"an image {value.size} with hash {_hash(value.tobytes())}"
+    if isinstance(value, torch.Generator):
+        state = _hash(value.get_state().numpy().tobytes())
+        return f"a {value.device.type} generator with seed {value.initial_seed()} in state {state}"
+    if isinstance(value, Mapping):
+        return {str(name): _fingerprint(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_fingerprint(item) for item in value]
+    if isinstance(value, numbers.Number | str):
+        return value
+    return None  # Callbacks and the like may differ: often only one rank reports progress.
+
+
+def _fingerprint_tensor(tensor: Tensor) -> Any:
+    description = f"a {tensor.dtype} tensor {tuple(tensor.shape)}"
+    if not tensor.is_floating_point():
+        return f"{description} with hash {_hash(tensor.cpu().numpy().tobytes())}"
+    flat = tensor.flatten().float().nan_to_num(1.0, 2.0, -2.0)
+    rows = torch.nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
+    weights = torch.randn(len(rows), 1, generator=torch.Generator().manual_seed(0), device="cpu").to(rows.device)
+    tolerance = max(1e-5, 2 * torch.finfo(tensor.dtype).eps)
+    return _Sketch(description, (weights * rows).sum(0).cpu().numpy(), tolerance)
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

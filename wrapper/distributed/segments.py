@@ -1,0 +1,111 @@
+"""The shard arithmetic: which tokens each rank has. Shards are uneven and never padded."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def share(length: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and size of part `index` when `length` items are cut into `parts` runs that differ by at most one."""
+    start = (length * index + parts - 1) // parts
+    return start, (length * (index + 1) + parts - 1) // parts - start
+
+
+class Segment:
+    """A run of tokens, such as the text or the image, divided among `ranks` ranks.
+
+    Each token is *owned* by one rank, which alone offers it as a key and returns it as output. A rank *holds* the
+    tokens it owns or, if the segment is `whole`, all of them. A segment with fewer tokens than ranks is always whole,
+    so no model code ever meets an empty shard.
+
+    With several `rows` (a video's frames, say), a rank gets the same columns of each row.
+    """
+
+    def __init__(self, length: int, ranks: int, rows: int = 1, whole: bool = False) -> None:
+        # torch.compile treats an integer attribute as a constant and would recompile for every new length.
+        # A tensor's shape it learns to treat as variable.
+        self._ruler = torch.empty(length, 0, device="meta")
+        self.ranks = ranks
+        self.rows = rows
+        self.whole = True if whole or ranks == 1 or length // rows < ranks else False  # noqa: SIM210 (not symbolic)
+
+    @property
+    def length(self) -> int:
+        return self._ruler.shape[0]
+
+    def owned(self, rank: int) -> int:
+        return self.rows * share(self.length // self.rows, self.ranks, rank)[1]
+
+    def held(self, rank: int) -> int:
+        return self.length if self.whole else self.owned(rank)
+
+    def take_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
+        """The tokens that `rank` owns, from a tensor that has all of them."""
+        dim %= tensor.ndim
+        columns = self.length // self.rows
+        start, size = share(columns, self.ranks, rank)
+        return torch.unflatten(tensor, dim, (self.rows, columns)).narrow(dim + 1, start, size).flatten(dim, dim + 1)
+
+    def take_held(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
+        """The tokens that `rank` holds, from a tensor that has all of them."""
+        return tensor if self.whole else self.take_owned(tensor, dim, rank)
+
+    def keep_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
+        """The tokens that `rank` owns, from a tensor of those it holds."""
+        return self.take_owned(tensor, dim, rank) if self.whole else tensor
+
+    def reorder(self, tensor: Tensor) -> Tensor:
+        """Put all ranks' owned tokens, joined rank after rank along axis 0, back in their own order."""
+        if self.rows == 1:
+            return tensor
+        shards = tensor.split([self.owned(rank) for rank in range(self.ranks)])
+        return torch.cat(
+            [torch.unflatten(shard, 0, (self.rows, len(shard) // self.rows)) for shard in shards], 1
+        ).flatten(0, 1)
+
+
+class Tokens:
+    """Segments that lie one after another along an axis. Its methods are Segment's, applied to each in turn."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = tuple(segments)
+
+    @property
+    def length(self) -> int:
+        return sum([segment.length for segment in self.segments])
+
+    @property
+    def whole(self) -> bool:
+        return all([segment.whole for segment in self.segments])  # noqa: C419
+
+    def owned(self, rank: int) -> int:
+        return sum([segment.owned(rank) for segment in self.segments])
+
+    def held(self, rank: int) -> int:
+        return sum([segment.held(rank) for segment in self.segments])
+
+    def take_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
+        return join([segment.take_owned(part, dim, rank) for segment, part in self._whole_parts(tensor, dim)], dim)
+
+    def take_held(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
+        return join([segment.take_held(part, dim, rank) for segment, part in self._whole_parts(tensor, dim)], dim)
+
+    def keep_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
+        if not any(segment.whole and segment.length for segment in self.segments):
+            return tensor
+        return join([segment.keep_owned(part, dim, rank) for segment, part in self.held_parts(tensor, dim, rank)], dim)
+
+    def held_parts(self, tensor: Tensor, dim: int, rank: int) -> list[tuple[Segment, Tensor]]:
+        """Each segment with its part of a tensor that `rank` holds."""
+        parts = tensor.split([segment.held(rank) for segment in self.segments], dim)
+        return list(zip(self.segments, parts, strict=True))
+
+    def _whole_parts(self, tensor: Tensor, dim: int) -> list[tuple[Segment, Tensor]]:
+        parts = tensor.split([segment.length for segment in self.segments], dim)
+        return list(zip(self.segments, parts, strict=True))
+
+
+def join(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat` that does not copy a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

@@ -1,0 +1,123 @@
+"""Starting and ending torch.distributed and xfuser."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from wrapper.distributed.groups import check_degrees, current_degrees, is_initialized
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's place among the ranks."""
+
+    rank: int
+    device: torch.device
+    should_save: bool  # true on one rank of each replica
+    replica: int  # which data-parallel replica this rank belongs to
+    replicas: int
+
+
+def initialize(
+    *,
+    ulysses_degree: int | None = None,
+    ring_degree: int | None = None,
+    cfg_degree: int = 1,
+    data_parallel_degree: int = 1,
+    timeout: float = 600,
+) -> World:
+    """Set up torch.distributed and xfuser: NCCL on GPUs, gloo without, and one rank without torchrun.
+
+    The degrees must multiply to the number of ranks. If neither `ulysses_degree` nor `ring_degree` is given, Ulysses
+    takes the ranks that are left. A rank raises after waiting `timeout` seconds for another.
+    """
+    world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    degrees = {
+        "ulysses_degree": 1 if ulysses_degree is None else ulysses_degree,
+        "ring_degree": 1 if ring_degree is None else ring_degree,
+        "cfg_degree": cfg_degree,
+        "data_parallel_degree": data_parallel_degree,
+    }
+    taken = cfg_degree * data_parallel_degree
+    if ulysses_degree is None and ring_degree is None and isinstance(taken, int) and 0 < taken <= world_size:
+        degrees["ulysses_degree"] = world_size // taken
+    check_degrees(degrees, world_size)
+    if not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if is_initialized() and current_degrees() != degrees:
+        raise RuntimeError(f"Already initialised with {current_degrees()}. Call wrapper.shutdown() to change degrees.")
+
+    # Before the ranks meet: the import is slow, and must not count against a short timeout.
+    from xfuser.core.distributed import parallel_state
+
+    device = _claim_device()
+    if not is_initialized():
+        _create_groups(degrees, device, timedelta(seconds=timeout))
+    _set_timeouts(timedelta(seconds=timeout))
+    return World(
+        rank=dist.get_rank(),
+        device=device,
+        should_save=parallel_state.get_model_replica_group().rank_in_group == 0,
+        replica=parallel_state.get_data_parallel_rank(),
+        replicas=data_parallel_degree,
+    )
+
+
+def shutdown() -> None:
+    """End what `initialize` began. Does nothing if there is nothing to end."""
+    if dist.is_initialized():
+        from xfuser.core.distributed import parallel_state
+
+        parallel_state.destroy_model_parallel()
+        parallel_state.destroy_distributed_environment()
+
+
+def _claim_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    cards, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # NCCL refuses two ranks on one card. A script that has started gloo itself may share cards.
+    if local_ranks > cards and not dist.is_initialized():
+        raise ValueError(
+            f"{local_ranks} ranks were started on a machine with {cards} GPUs. Use --nproc_per_node={cards}."
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _create_groups(degrees: dict[str, int], device: torch.device, timeout: timedelta) -> None:
+    from xfuser.core.distributed import parallel_state
+
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        if "WORLD_SIZE" in os.environ:
+            dist.init_process_group(backend, timeout=timeout)
+        else:
+            dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    backend = "nccl" if device.type == "cuda" and dist.get_backend() != "gloo" else "gloo"
+    parallel_state.init_distributed_environment(local_rank=device.index or 0, backend=backend)
+    parallel_state.initialize_model_parallel(
+        ulysses_degree=degrees["ulysses_degree"],
+        ring_degree=degrees["ring_degree"],
+        sequence_parallel_degree=degrees["ulysses_degree"] * degrees["ring_degree"],
+        classifier_free_guidance_degree=degrees["cfg_degree"],
+        data_parallel_degree=degrees["data_parallel_degree"],
+        backend=backend,
+    )
+
+
+def _set_timeouts(timeout: timedelta) -> None:
+    """xfuser and yunchang make their groups with torch's default timeout, whatever the default group was given."""
+    from xfuser.core.distributed import parallel_state
+
+    sequence = parallel_state.get_sp_group()
+    groups = [dist.group.WORLD, sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
+    for kind in ("world", "model_replica", "dp", "cfg", "sp", "pp", "tp", "fs"):
+        coordinator = getattr(parallel_state, f"get_{kind}_group")()
+        groups += [coordinator.device_group, coordinator.cpu_group]
+    for group in groups:
+        group.set_timeout(timeout)

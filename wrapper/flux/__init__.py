@@ -1,0 +1,1 @@
+"""FLUX.1, Chroma and FLUX.2."""

@@ -1,0 +1,65 @@
+"""FLUX.1 and its ControlNets."""
+
+from typing import Any
+
+from diffusers import FluxControlNetModel, FluxTransformer2DModel
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
+from torch import Tensor
+
+from wrapper.attention.call import AttentionCall
+from wrapper.distributed.layout import Layout
+from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Residuals, Split, TwoCalls
+from wrapper.patching.registry import register_plan
+
+
+class JointAttention(Attend):
+    def __call__(self, call: AttentionCall) -> Tensor:
+        # After the joint attention, an IP-Adapter attends to its reference images, which every rank has whole.
+        if call.index > 0 and isinstance(call.processor, FluxIPAdapterAttnProcessor):
+            return call.locally()
+        return super().__call__(call)
+
+
+def output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
+    return (*arguments["hidden_states"].shape[:2], model.config.patch_size**2 * model.out_channels)
+
+
+BLOCKS = ("transformer_blocks.*", "single_transformer_blocks.*")
+ATTENTION = {f"{blocks}.attn": JointAttention("text", "image", early_values=(FluxAttnProcessor,)) for blocks in BLOCKS}
+STREAMS = {"hidden_states": Split("image"), "encoder_hidden_states": Split("text")}
+# Rope is computed from the ids, so it follows them. They come with or without a batch axis.
+INPUTS = {
+    **STREAMS,
+    "img_ids": Split("image", dim=-2),
+    "txt_ids": Split("text", dim=-2),
+    "controlnet_block_samples": Residuals(Split("image")),
+    "controlnet_single_block_samples": Residuals(Split("image")),
+}
+
+PLAN = Plan(
+    inputs={"": INPUTS},
+    outputs={"": Gather("image")},
+    attention=ATTENTION,
+    guidance=TwoCalls(output_shape),
+    pipelines=("diffusers.pipelines.flux",),
+    refused_processors={
+        "NunchakuFluxFP16AttnProcessor": "Its kernel is fused. Use NunchakuFluxFA2Processor, Nunchaku's `flashattn2`."
+    },
+)
+
+
+def _measure_image(model: Any, arguments: Arguments, layout: Layout) -> None:
+    layout.define("image", arguments["hidden_states"].shape[1])
+
+
+# Split at the blocks: before them, Union adds a token to the text, and the hint variant convolves a picture.
+CONTROLNET_PLAN = Plan(
+    prepare=_measure_image,
+    inputs=dict.fromkeys(BLOCKS, STREAMS),
+    outputs={"pos_embed": Split("text", "image", dim=0), "": Residuals(Gather("image"))},
+    attention=ATTENTION,
+    pipelines=PLAN.pipelines,
+)
+
+register_plan(FluxTransformer2DModel, PLAN)
+register_plan(FluxControlNetModel, CONTROLNET_PLAN)

@@ -1,0 +1,57 @@
+"""FLUX.2 and Klein.
+
+Reference images are usually just more image tokens. The KV variant instead puts them first in its first step, as the
+"reference" segment, and in later steps has only their keys and values, as "cached". Otherwise both are empty.
+"""
+
+from typing import Any
+
+from diffusers import Flux2Transformer2DModel
+from diffusers.models.transformers.transformer_flux2 import Flux2AttnProcessor
+from torch import Tensor
+
+from wrapper.attention.call import AttentionCall
+from wrapper.distributed.layout import Layout
+from wrapper.flux import flux1
+from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Split, TwoCalls
+from wrapper.patching.registry import register_plan
+
+
+def _measure_references(model: Any, arguments: Arguments, layout: Layout) -> None:
+    mode, cache = arguments.get("kv_cache_mode"), arguments.get("kv_cache")
+    layout.define("reference", arguments.get("num_ref_tokens", 0) if mode == "extract" else 0)
+    layout.define("cached", cache.whole_ref_tokens if mode == "cached" and cache is not None else 0)
+    if mode == "extract":
+        arguments["num_ref_tokens"] = layout.held("reference")
+
+
+def _gather(output: Any, layout: Layout) -> Any:
+    if len(output) > 1 and output[1] is not None:  # The cache holds this rank's shard, and must remember of what.
+        output[1].whole_ref_tokens = layout.segments["reference"].length
+    return Gather("image")(output, layout)
+
+
+class _Attention(Attend):
+    def __call__(self, call: AttentionCall) -> Tensor:
+        if call.index == 1 and call.layout.held("reference"):  # References see only each other.
+            return call.across("reference")
+        return call.across("text", "cached", "reference", "image", queries=("text", "image"))
+
+
+PLAN = Plan(
+    prepare=_measure_references,
+    inputs={
+        "": {
+            "hidden_states": Split("reference", "image"),
+            "encoder_hidden_states": Split("text"),
+            "img_ids": Split("reference", "image", dim=-2),
+            "txt_ids": Split("text", dim=-2),
+        }
+    },
+    outputs={"": _gather},
+    attention=dict.fromkeys(flux1.ATTENTION, _Attention("text", "image", early_values=(Flux2AttnProcessor,))),
+    guidance=TwoCalls(flux1.output_shape),
+    pipelines=("diffusers.pipelines.flux2",),
+)
+
+register_plan(Flux2Transformer2DModel, PLAN)

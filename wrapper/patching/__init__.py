@@ -1,0 +1,1 @@
+"""Plans, and the patches that apply them to models and pipelines."""

@@ -1,0 +1,77 @@
+"""A plan from a model's own `_cp_plan`, for models with one token sequence and cross-attention to their text.
+
+`_cp_plan` does not say what each attention attends to, so only this shape can be known to be exact.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from diffusers.models._modeling_parallel import ContextParallelOutput
+from torch import Tensor, nn
+
+from wrapper.attention.call import AttentionCall
+from wrapper.distributed.layout import Layout
+from wrapper.patching.modules import positional_names
+from wrapper.patching.plan import LOCAL, Gather, Plan, Rule, Split
+
+_REMEDY = "Write a plan for it and pass that to wrapper.parallelize(pipe, plan=...)."
+
+
+def plan_from_diffusers(model: Any) -> Plan:
+    inputs: dict[str, dict[str | int, Rule]] = defaultdict(dict)
+    outputs: dict[str, Rule | tuple[Rule, ...]] = {}
+    for path, entry in model._cp_plan.items():
+        if path.count(".") > 1:
+            raise _refusal(model, f"it splits inside a block, at {path!r}")
+        if isinstance(entry, ContextParallelOutput):
+            outputs[path] = Gather("tokens", dim=entry.gather_dim)
+        elif isinstance(entry, list | tuple):
+            outputs[path] = tuple(Gather("tokens", dim=item.gather_dim) for item in entry)
+        elif all(isinstance(key, int) for key in entry):
+            outputs[path] = tuple(_split(entry[index]) for index in range(len(entry)))
+        else:
+            # The text stays whole, so that cross-attention sends nothing.
+            inputs[path] = {name: _split(item) for name, item in entry.items() if "encoder_" not in name}
+    if "timestep" in positional_names(model):
+        inputs[""].setdefault("timestep", _split_per_token_timestep)
+    if "hidden_states" in inputs[""]:
+        for name in positional_names(model):
+            if name.endswith("_hidden_states") and "encoder_" not in name:
+                raise _refusal(model, f"`{name}` is a second token sequence")
+        divided: tuple[str, ...] = ("",)
+    else:
+        divided = tuple(path.partition(".")[0] + "." for path in inputs if "hidden_states" in inputs[path])
+    attention = {path: _attend if path.startswith(divided) else LOCAL for path in _attention_paths(model)}
+    return Plan(inputs=dict(inputs), outputs=outputs, attention=attention)
+
+
+def _attention_paths(model: nn.Module) -> list[str]:
+    return [path for path, module in model.named_modules() if hasattr(module, "processor")]
+
+
+def _split(entry: Any) -> Rule:
+    def rule(value: Any, layout: Layout) -> Any:
+        # As in diffusers, a tensor with another number of axes is not per token.
+        is_per_token = not isinstance(value, Tensor) or entry.expected_dims in (None, value.ndim)
+        return Split("tokens", dim=entry.split_dim)(value, layout) if is_per_token else value
+
+    return rule
+
+
+def _split_per_token_timestep(timestep: Tensor, layout: Layout) -> Tensor:
+    return layout.split(timestep, "tokens") if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
+
+
+def _attend(call: AttentionCall) -> Tensor:
+    if not call.has_context:
+        return call.across("tokens")
+    if call.query.shape[1] != call.layout.held("tokens"):
+        raise ValueError(
+            f"{type(call.processor).__name__} attends over text and tokens together, in an order that diffusers' "
+            f"`_cp_plan` does not state, so this model cannot be divided exactly by it. {_REMEDY}"
+        )
+    return call.locally()
+
+
+def _refusal(model: nn.Module, reason: str) -> ValueError:
+    return ValueError(f"The `_cp_plan` of {type(model).__name__} cannot be followed exactly: {reason}. {_REMEDY}")

@@ -1,0 +1,24 @@
+"""Which plan a model gets."""
+
+from torch import nn
+
+from wrapper.patching.plan import Plan
+
+_plans: dict[type, Plan] = {}
+
+
+def register_plan(model_class: type[nn.Module], plan: Plan) -> None:
+    """Make `plan` the default for `model_class` and its subclasses."""
+    if not (isinstance(model_class, type) and issubclass(model_class, nn.Module) and isinstance(plan, Plan)):
+        raise TypeError(
+            f"register_plan takes a model's class and a Plan, not {model_class!r:.80} and {type(plan).__name__}."
+        )
+    _plans[model_class] = plan
+
+
+def registered_plan(model: nn.Module) -> Plan | None:
+    return next((_plans[base] for base in type(model).__mro__ if base in _plans), None)
+
+
+def registered_names() -> list[str]:
+    return sorted(model_class.__name__ for model_class in _plans)

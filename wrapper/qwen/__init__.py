@@ -1,0 +1,1 @@
+"""Qwen-Image and Qwen-Image 2.1."""

@@ -1,0 +1,47 @@
+"""Qwen-Image, with Edit, Layered and the ControlNets."""
+
+from typing import Any
+
+from diffusers import QwenImageControlNetModel, QwenImageTransformer2DModel
+from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
+
+from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Residuals, Split, TwoCalls
+from wrapper.patching.registry import register_plan
+
+
+def _output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
+    return (*arguments["hidden_states"].shape[:2], model.config.patch_size**2 * model.out_channels)
+
+
+# Rope comes from the text's length, so the text must stay whole until rope has been computed.
+_BLOCK_INPUTS = {
+    "transformer_blocks.*": {
+        "hidden_states": Split("image"),
+        "encoder_hidden_states": Split("text"),
+        "encoder_hidden_states_mask": Split("text"),
+        "modulate_index": Split("image"),
+    }
+}
+_ROPE = {"pos_embed": (Split("image", dim=0), Split("text", dim=0))}
+_ATTENTION = {"transformer_blocks.*.attn": Attend("text", "image", early_values=(QwenDoubleStreamAttnProcessor2_0,))}
+
+PLAN = Plan(
+    inputs={
+        "": {"hidden_states": Split("image"), "controlnet_block_samples": Residuals(Split("image"))},
+        **_BLOCK_INPUTS,
+    },
+    outputs={**_ROPE, "": Gather("image")},
+    attention=_ATTENTION,
+    guidance=TwoCalls(_output_shape),
+    pipelines=("diffusers.pipelines.qwenimage",),
+)
+
+CONTROLNET_PLAN = Plan(
+    inputs={"": {"hidden_states": Split("image"), "controlnet_cond": Split("image")}, **_BLOCK_INPUTS},
+    outputs={**_ROPE, "": Residuals(Gather("image"))},
+    attention=_ATTENTION,
+    pipelines=PLAN.pipelines,
+)
+
+register_plan(QwenImageTransformer2DModel, PLAN)
+register_plan(QwenImageControlNetModel, CONTROLNET_PLAN)

@@ -1,0 +1,1 @@
+"""Wan, with VACE and Animate."""

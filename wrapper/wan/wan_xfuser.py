@@ -1,0 +1,71 @@
+"""Wan 2.1 and 2.2, with VACE and Animate.
+
+Only the video is divided. Text and image context stay whole, so cross-attention sends nothing.
+"""
+
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
+from diffusers.models.transformers import transformer_wan, transformer_wan_animate
+from torch import Tensor
+
+from wrapper.distributed.layout import Layout
+from wrapper.patching.pipeline import Pipeline, wrap
+from wrapper.patching.plan import LOCAL, Arguments, Attend, Gather, Plan, Split, TwoCalls
+from wrapper.patching.registry import register_plan
+
+__all__ = ["parallelize_transformer"]
+
+
+def _token_grid(model: Any, arguments: Arguments) -> list[int]:
+    """Frames, rows and columns."""
+    sizes = zip(arguments["hidden_states"].shape[2:], model.config.patch_size, strict=True)
+    return [size // patch for size, patch in sizes]
+
+
+def _output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
+    sizes = [count * patch for count, patch in zip(_token_grid(model, arguments), model.config.patch_size, strict=True)]
+    return len(arguments["hidden_states"]), model.proj_out.out_features // prod(model.config.patch_size), *sizes
+
+
+def _split_timestep(timestep: Tensor, layout: Layout) -> Tensor:
+    """TI2V gives each token a timestep of its own."""
+    return layout.split(timestep, "video") if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
+
+
+def _split_every_frame(model: Any, arguments: Arguments, layout: Layout) -> None:
+    """Animate's face adapter folds tokens into frames, so a rank needs the same part of each frame."""
+    grid = _token_grid(model, arguments)
+    layout.define("video", prod(grid), rows=grid[0])
+
+
+_VIDEO = Split("video")
+_SELF_ATTENTION = Attend(
+    "video", early_values=(transformer_wan.WanAttnProcessor, transformer_wan_animate.WanAttnProcessor)
+)
+
+# Rope comes from the shape of the latent, which therefore stays whole until the blocks.
+PLAN = Plan(
+    inputs={"": {"timestep": _split_timestep}, "blocks.*": {"hidden_states": _VIDEO}},
+    outputs={"rope": _VIDEO, "proj_out": Gather("video")},
+    attention={"blocks.*.attn1": _SELF_ATTENTION, "blocks.*.attn2": LOCAL},
+    guidance=TwoCalls(_output_shape),
+    pipelines=("diffusers.pipelines.wan",),
+)
+VACE_PLAN = replace(
+    PLAN,
+    inputs={**PLAN.inputs, "vace_blocks.*": {"hidden_states": _VIDEO, "control_hidden_states": _VIDEO}},
+    attention={**PLAN.attention, "vace_blocks.*.attn1": _SELF_ATTENTION, "vace_blocks.*.attn2": LOCAL},
+)
+ANIMATE_PLAN = replace(PLAN, prepare=_split_every_frame, attention={**PLAN.attention, "face_adapter.*": LOCAL})
+
+register_plan(WanTransformer3DModel, PLAN)
+register_plan(WanVACETransformer3DModel, VACE_PLAN)
+register_plan(WanAnimateTransformer3DModel, ANIMATE_PLAN)
+
+
+def parallelize_transformer(pipe: Pipeline) -> Pipeline:
+    """Make a Wan pipeline, with one expert or two, run on all ranks of this replica, in place."""
+    return wrap(pipe, family=(WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel))

@@ -1,0 +1,94 @@
+"""Z-Image, with Omni and the ControlNets.
+
+Image and caption pass through refiners of their own, and are then joined sample by sample, for which they must be
+whole. So each stage is split and gathered in turn. Masks stay whole: attention takes its part without sending any.
+"""
+
+from typing import Any
+
+from diffusers import ZImageControlNetModel, ZImageTransformer2DModel
+from diffusers.models.controlnets import controlnet_z_image
+from diffusers.models.transformers import transformer_z_image
+from torch import Tensor
+
+from wrapper.distributed.layout import Layout
+from wrapper.patching.pipeline import Pipeline, wrap
+from wrapper.patching.plan import Arguments, Attend, Batched, Gather, Plan, Residuals, Split
+from wrapper.patching.registry import register_plan
+
+__all__ = ["parallelize_transformer"]
+
+_PROCESSORS = (transformer_z_image.ZSingleStreamAttnProcessor, controlnet_z_image.ZSingleStreamAttnProcessor)
+
+
+def _attention(stages: dict[str, str]) -> dict[str, Attend]:
+    return {f"{blocks}.*.attention": Attend(segment, early_values=_PROCESSORS) for blocks, segment in stages.items()}
+
+
+_REFINERS = {"noise_refiner": "image", "context_refiner": "text", "siglip_refiner": "siglip"}
+_STAGES = {**_REFINERS, "layers": "joint"}
+
+PLAN = Plan(
+    inputs={
+        "": {"controlnet_block_samples": Residuals(Split("joint"))},
+        **{
+            f"{blocks}.*": dict.fromkeys(("x", "freqs_cis", "noise_mask"), Split(segment))
+            for blocks, segment in _STAGES.items()
+        },
+        "all_final_layer.*": {"noise_mask": Split("joint")},
+    },
+    outputs={
+        **{f"{blocks}.-1": Gather(segment) for blocks, segment in _REFINERS.items()},
+        "all_final_layer.*": Gather("joint"),
+    },
+    attention=_attention(_STAGES),
+    guidance=Batched("x", "t", "cap_feats", "siglip_feats", "image_noise_mask"),
+    pipelines=("diffusers.pipelines.z_image",),
+)
+
+
+def _note_variant(model: Any, arguments: Arguments, layout: Layout) -> None:
+    layout.notes["layers_refine"] = model.add_control_noise_refiner == "control_layers"
+
+
+def _end_refining(stack: Tensor, layout: Layout) -> Tensor:
+    """One variant runs its control layers twice: first on the image alone, before the noise refiner has run."""
+    if layout.notes["layers_refine"] and "image" not in layout.segments:
+        stack = layout.gather(stack, "joint", dim=-2)
+        del layout.segments["joint"]
+    return stack
+
+
+_CONTROL_STAGES = {
+    "control_noise_refiner": "image",
+    "noise_refiner": "image",
+    "context_refiner": "text",
+    "control_layers": "joint",
+}
+
+# A control block takes its own state first, and returns it stacked with the hints on a new leading axis.
+CONTROLNET_PLAN = Plan(
+    prepare=_note_variant,
+    inputs={
+        f"{blocks}.*": {0: Split(segment, dim=-2), "x": Split(segment), "freqs_cis": Split(segment)}
+        for blocks, segment in _CONTROL_STAGES.items()
+    },
+    outputs={
+        "control_noise_refiner.-1": Gather("image", dim=-2),
+        "noise_refiner.*": Gather("image"),  # After each, because whole hints are added between them.
+        "context_refiner.-1": Gather("text"),
+        "control_layers.-1": _end_refining,
+        "": Residuals(Gather("joint")),
+    },
+    attention=_attention(_CONTROL_STAGES),
+    guidance=Batched("x", "t", "cap_feats", "control_context", gathers=False),
+    pipelines=PLAN.pipelines,
+)
+
+register_plan(ZImageTransformer2DModel, PLAN)
+register_plan(ZImageControlNetModel, CONTROLNET_PLAN)
+
+
+def parallelize_transformer(pipe: Pipeline) -> Pipeline:
+    """Make a Z-Image pipeline run on all ranks of this replica, in place."""
+    return wrap(pipe, family=(ZImageTransformer2DModel,))
