@@ -37,7 +37,9 @@ class AttentionCall:
         queries = queries or keys
         for kind, tensor, segments in (("keys", self.key, keys), ("queries", self.query, queries)):
             if tensor.shape[1] != layout.held(*segments):
-                raise layout.mismatch(f"{name} attends with {tensor.shape[1]} {kind} on this rank", segments)
+                raise layout.mismatch(
+                    f"At the plan's {layout.entry}, {name} attends with {tensor.shape[1]} {kind} on this rank", segments
+                )
         if self.unsupported:
             raise ValueError(f"{name} asks for {self.unsupported}, which cannot be divided. Use the stock processor.")
         query_tokens, key_tokens = layout.tokens(queries), layout.tokens(keys)

@@ -35,20 +35,19 @@ class Attend:
 
 
 class ParallelProcessor:
-    """Stands in for `stock` during one forward."""
+    """Stands in for `stock` during one forward. Make one with `parallel_processor`."""
 
-    def __init__(self, stock: Any, rule: AttentionRule, layout: Layout) -> None:
-        self.stock, self.rule, self.layout = stock, rule, layout
-        self.takes_context_first = _takes_context_first(type(stock))
-        # Attention modules drop the arguments that the signature of `processor.__call__` does not name. They find
-        # this attribute, while a call still goes to the class's method.
-        vars(self)["__call__"] = stock.__call__
+    takes_context_first: bool  # whether `encoder_hidden_states` comes right after `hidden_states`
+
+    def __init__(self, stock: Any, rule: AttentionRule, entry: str, layout: Layout) -> None:
+        self.stock, self.rule, self.entry, self.layout = stock, rule, entry, layout
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stock, name)
 
-    def __call__(self, attn: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def run(self, attn: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         context = args[0] if args and self.takes_context_first else kwargs.get("encoder_hidden_states")
+        self.layout.entry = self.entry
         started = None
         if self._can_send_values_early(attn):
             attn = _WithValues(attn, attn.to_v(hidden_states), None if context is None else attn.add_v_proj(context))
@@ -107,10 +106,21 @@ class ParallelProcessor:
         return attention
 
 
+def parallel_processor(stock: Any, rule: AttentionRule, entry: str, layout: Layout) -> ParallelProcessor:
+    return _class_like(type(stock))(stock, rule, entry, layout)  # type: ignore[arg-type]
+
+
 @functools.cache
-def _takes_context_first(processor_class: Any) -> bool:
-    """Whether `encoder_hidden_states` comes right after (self, attn, hidden_states)."""
-    return list(inspect.signature(processor_class.__call__).parameters)[3:4] == ["encoder_hidden_states"]
+def _class_like(stock_class: Any) -> type[ParallelProcessor]:
+    """A subclass with the stock signature: attention modules drop the arguments that their processor does not name."""
+
+    @functools.wraps(stock_class.__call__)
+    def __call__(self: ParallelProcessor, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+    takes_context_first = list(inspect.signature(__call__).parameters)[3:4] == ["encoder_hidden_states"]
+    members = {"__call__": __call__, "takes_context_first": takes_context_first}
+    return type(f"Parallel{stock_class.__name__}", (ParallelProcessor,), members)
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from wrapper.distributed.collectives import all_gather
@@ -49,7 +50,8 @@ class Layout:
             return tensor
         if length != tokens.length:
             raise self.mismatch(f"The plan's {self.entry} has length {length} along dim={dim}", names)
-        return tokens.take_held(tensor, dim, self.grid.ranks.rank).contiguous()
+        # A copy, not a view: torch.compile would build one graph for the block that gets a view and one for the rest.
+        return tokens.take_held(tensor, dim, self.grid.ranks.rank).clone(memory_format=torch.contiguous_format)
 
     def gather(self, tensor: Tensor, *names: str, dim: int = 1) -> Tensor:
         """The whole tensor, from each rank's part of these segments along `dim`."""

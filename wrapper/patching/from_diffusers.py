@@ -3,7 +3,8 @@
 `_cp_plan` does not say what each attention attends to, so only this shape can be known to be exact.
 """
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from typing import Any
 
 from diffusers.models._modeling_parallel import ContextParallelOutput
@@ -46,7 +47,15 @@ def plan_from_diffusers(model: Any) -> Plan:
 
 
 def _attention_paths(model: nn.Module) -> list[str]:
-    return [path for path, module in model.named_modules() if hasattr(module, "processor")]
+    """One path for all blocks of a list where they are alike: a compiled block is specialised to its entry's name."""
+    paths = {path for path, module in model.named_modules() if hasattr(module, "processor")}
+    patterns = {path: re.sub(r"(?<=\.)\d+(?=\.)", "*", path, count=1) for path in paths}
+    counts = Counter(patterns.values())
+    is_in_every_block = {
+        pattern: "*" in pattern and count == len(model.get_submodule(pattern.partition(".*")[0]))
+        for pattern, count in counts.items()
+    }
+    return sorted({pattern if is_in_every_block[pattern] else path for path, pattern in patterns.items()})
 
 
 def _split(entry: Any) -> Rule:

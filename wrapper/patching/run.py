@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from wrapper.attention.processor import ParallelProcessor
+from wrapper.attention.processor import parallel_processor
 from wrapper.distributed.layout import Layout
 from wrapper.patching.modules import find, positional_names, processor_sites
 from wrapper.patching.patches import Patch, applied
@@ -21,15 +21,19 @@ def plan_patches(model: nn.Module, plan: Plan, layout: Layout) -> Iterator[Patch
     """Everything that makes the stock forward run on this rank's tokens, but for the rules on the model itself."""
     for path, rules in plan.inputs.items():
         for module in find(model, path) if path else ():
-            yield _around(module, _call_with_inputs, path, rules, positional_names(module), layout)
+            yield _patch_inputs(module, path, rules, layout)
     for path, rule in plan.outputs.items():
         for module in find(model, path) if path else ():
-            yield _around(module, _call_with_output, path, rule, layout)
+            yield _patch_output(module, path, rule, layout)
     sites = {}
     for path, attention_rule in plan.attention.items():
         for module in find(model, path) if attention_rule is not LOCAL else ():
             sites.update({(id(site[0]), site[1]): site for site in processor_sites(module.processor, plan)})
-            yield vars(module), "processor", ParallelProcessor(module.processor, attention_rule, layout)
+            yield (
+                vars(module),
+                "processor",
+                parallel_processor(module.processor, attention_rule, f"attention[{path!r}]", layout),
+            )
     yield from sites.values()
     if (checkpoint := getattr(model, "_gradient_checkpointing_func", None)) is not None:
         yield vars(model), "_gradient_checkpointing_func", partial(_checkpoint, checkpoint, model, plan, layout)
@@ -62,32 +66,30 @@ def unbind(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]
     return [value for _, value in items[:positional]], dict(items[positional:])
 
 
-def _around(module: nn.Module, function: Callable[..., Any], *settings: Any) -> Patch:
-    """Wrap a module outside its compiled code, so that the first block of a list shares its graph with the rest."""
-    name = "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
-    return vars(module), name, partial(function, getattr(module, name), *settings)
+def _entry_point(module: nn.Module) -> str:
+    """Where to wrap a module: outside its compiled code, so that the first block of a list shares the others' graph."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
-def _call_with_inputs(
-    call: Callable[..., Any],
-    path: str,
-    rules: Mapping[Any, Rule],
-    names: tuple[str, ...],
-    layout: Layout,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    arguments = bind(names, args, kwargs)
-    apply_input_rules(path, rules, names, arguments, layout)
-    positional, keywords = unbind(arguments, len(args))
-    return call(*positional, **keywords)
+def _patch_inputs(module: nn.Module, path: str, rules: Mapping[Any, Rule], layout: Layout) -> Patch:
+    call, names = getattr(module, _entry_point(module)), positional_names(module)
+
+    def with_inputs(*args: Any, **kwargs: Any) -> Any:
+        arguments = bind(names, args, kwargs)
+        apply_input_rules(path, rules, names, arguments, layout)
+        positional, keywords = unbind(arguments, len(args))
+        return call(*positional, **keywords)
+
+    return vars(module), _entry_point(module), with_inputs
 
 
-def _call_with_output(
-    call: Callable[..., Any], path: str, rule: Rule | tuple[Rule, ...], layout: Layout, /, *args: Any, **kwargs: Any
-) -> Any:
-    return apply_output_rule(path, rule, call(*args, **kwargs), layout)
+def _patch_output(module: nn.Module, path: str, rule: Rule | tuple[Rule, ...], layout: Layout) -> Patch:
+    call = getattr(module, _entry_point(module))
+
+    def with_output(*args: Any, **kwargs: Any) -> Any:
+        return apply_output_rule(path, rule, call(*args, **kwargs), layout)
+
+    return vars(module), _entry_point(module), with_output
 
 
 def _checkpoint(

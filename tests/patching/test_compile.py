@@ -1,0 +1,87 @@
+"""torch.compile on blocks and on the whole transformer, with no graph break."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import wrapper
+from tests.parity import TOLERANCE, build, distance, on_device
+from tests.ranks import some_of
+from tests.tiny import CASES
+from tests.tiny.qwen import embeddings
+
+
+def _blocks(pipe, backend):
+    pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=backend)
+
+
+def _whole(pipe, backend):
+    pipe.transformer.compile(fullgraph=True, backend=backend)
+
+
+def _replaced(pipe, backend):
+    pipe.transformer = torch.compile(pipe.transformer, fullgraph=True, backend=backend)
+
+
+def _compiled(name, compile_it, before, calls=({},), backend="aot_eager"):
+    """The distances from the stock results, the graphs compiled after each call, and whether they held our attention."""
+    torch._dynamo.reset()
+    pipe, counter = build(name), CompileCounterWithBackend(backend)
+
+    def run(changes):
+        return pipe(**on_device(CASES[name].call_arguments(pipe, **changes)))[0]
+
+    expected = [run(changes) for changes in calls]
+    steps = [lambda pipe: compile_it(pipe, counter), wrapper.parallelize]
+    for step in steps if before else reversed(steps):
+        step(pipe)
+    distances, graphs = [], []
+    for changes, stock in zip(calls, expected, strict=True):
+        distances.append(distance(run(changes), stock))
+        graphs.append(counter.frame_count)
+    return distances, graphs, all("dit_wrapper.attention" in graph.code for graph in counter.graphs)
+
+
+def check(results):
+    for distances, graphs, is_parallel in results:
+        assert all(item < TOLERANCE for item in distances) and graphs[0] > 0 and is_parallel
+    return [graphs for _, graphs, _ in results]
+
+
+@pytest.mark.parametrize("layout", ["U2xR2"])
+@pytest.mark.parametrize("name", ["flux", "zimage"])
+def test_blocks(ranks, layout, name):
+    check(ranks.run(layout, _compiled, name, _blocks, before=name == "flux"))
+
+
+@pytest.mark.parametrize("layout", some_of(["U2", "R2", "C2"]))
+@pytest.mark.parametrize("name", ["chroma", "flux2-klein-kv", "qwen21", "wan-animate", "ltx"])
+def test_blocks_of_the_variants(ranks, layout, name):
+    check(ranks.run(layout, _compiled, name, _blocks, before=False))
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "compile_it", "before"),
+    [
+        ("U2", "flux", _whole, True),
+        ("R2", "wan", _whole, False),
+        ("U2", "qwen", _replaced, False),
+        ("R2", "flux", _replaced, True),
+    ],
+)
+def test_the_whole_transformer(ranks, layout, name, compile_it, before):
+    check(ranks.run(layout, _compiled, name, compile_it, before))
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_inductor(ranks, layout):
+    assert check(ranks.run(layout, _compiled, "wan", _blocks, False, backend="inductor")) == [[1], [1]]
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("compile_it", [_blocks, _whole])
+def test_a_repeated_size_and_new_prompt_lengths_stop_recompiling(ranks, layout, compile_it):
+    calls = [embeddings([length], [length]) for length in (6, 6, 7, 8, 9, 12, 15, 20, 21, 30, 33)]
+    for graphs in check(ranks.run(layout, _compiled, "qwen", compile_it, False, calls, backend="eager")):
+        # The whole length and this rank's share may each turn variable on a call of its own.
+        assert graphs[:2] == [1, 1] and graphs[3] == graphs[-1] <= 3
