@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         items[:] = [item for item in items if item.get_closest_marker("exhaustive") is None]
     # Run the tests of one layout together, so that the ranks seldom have to form new groups.
-    items.sort(key=lambda item: getattr(item, "callspec", None) and item.callspec.params.get("layout") or "")
+    items.sort(key=lambda item: (getattr(item, "callspec", None) and item.callspec.params.get("layout")) or "")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+# The release that the tests have been run with. Installing the package itself never asks for one.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+COVERAGE := $(BIN)/coverage
+SLOW_LINK := benchmarks/slow_link.sh
+
+export COVERAGE_RCFILE := $(CURDIR)/coverage.ini
+export GLOO_SOCKET_IFNAME ?= lo
+export DIFFUSERS_VERBOSITY ?= error
+export TRANSFORMERS_VERBOSITY ?= error
+export LOG_LEVEL ?= error
+
+.PHONY: demo test test-exhaustive lint bench gpu-check
+
+demo: .venv/dev
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=2 -m examples.demo results/demo
+
+test: .venv/dev
+	$(COVERAGE) erase
+	$(COVERAGE) run -m pytest -q
+	$(COVERAGE) combine -q
+	$(COVERAGE) html -q --fail-under=0
+	$(COVERAGE) report
+	@for file in $$(ls wrapper/flux/*.py wrapper/qwen/*.py wrapper/wan/*.py wrapper/zimage/*.py | grep -v __init__); do \
+		$(COVERAGE) report --include=$$file >/dev/null || { echo "$$file is under 95% covered"; exit 1; }; done
+
+test-exhaustive: .venv/dev
+	$(BIN)/pytest -q --exhaustive
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: export CUDA_VISIBLE_DEVICES :=
+bench: .venv/bench
+	$(BIN)/python -m benchmarks.speed --link loopback
+	$(SLOW_LINK) $(BIN)/python -m benchmarks.speed --link slow
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.report
+
+gpu-check: .venv/bench
+	$(BIN)/python -m benchmarks.gpu_check
+
+.venv/dev: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install -q "$(TORCH)"
+	$(BIN)/pip install -q -e ".[cpu,dev]"
+	touch $@
+
+.venv/bench: .venv/dev
+	$(BIN)/pip install -q -e ".[bench]"
+	touch $@

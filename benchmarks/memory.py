@@ -1,0 +1,56 @@
+"""Measures a rank's peak memory in a forward of one block, at the reference length and at ten times that."""
+
+import os
+import re
+from pathlib import Path
+
+import diffusers
+import torch
+
+import wrapper
+from benchmarks import saved, work
+from tests.ranks import Ranks
+
+MASKS = {"flux": "no mask", "qwen": "a mask over keys", "chroma": "Chroma's query x key mask"}
+
+
+def _megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@torch.no_grad()
+def peak(name, factor):
+    tokens = work.REFERENCE_TOKENS | {"rows": 32 * factor, "text": 128 * factor}
+    family = "qwen" if name == "qwen" else "flux"
+    config = work.REFERENCE[family] | {"num_layers": 1} | ({"num_single_layers": 0} if family == "flux" else {})
+    model = work.build_model(family, config)
+    arguments = work.forward_arguments(family, model, **tokens)
+    is_text = torch.arange(tokens["text"])[None] < 100
+    if name == "qwen":
+        arguments["encoder_hidden_states_mask"] = is_text
+    if name == "chroma":
+        model = diffusers.ChromaTransformer2DModel(**config, approximator_hidden_dim=64, approximator_layers=1)
+        arguments["attention_mask"] = torch.cat([is_text, torch.ones(1, 2048 * factor)], 1)
+        del arguments["pooled_projections"]
+    wrapper.parallelize(work.Holder(model))
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    idle = _megabytes("VmRSS")
+    model(**arguments)
+    return _megabytes("VmHWM") - idle
+
+
+def main():
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # The ranks then return freed tensors to the system at once.
+    ranks = Ranks()
+    for layout in ("U2", "R2"):
+        for name, mask in MASKS.items():
+            _, short, long = (
+                max(ranks.run(layout, peak, name, factor)) for factor in (1, 1, 10)
+            )  # The first warms up.
+            print(f"{layout}, {mask}: {short:.0f} MB, and {long:.0f} MB at ten times the length")
+            saved.update("memory", {f"{layout}, {mask}": [short, long]})
+    ranks.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Times every contender on the same work, in interleaved rounds, and checks each result against the stock one."""
+
+import argparse
+import random
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import saved, work
+from benchmarks.contenders import CONTENDERS
+from tests import ranks
+from tests.parity import distance
+
+# The family, whether it is a whole guided call, and the layout.
+CASES = {
+    f"{family} forward, {name}": (family, False, letter)
+    for name, letter in (("Ulysses", "U"), ("Ring", "R"))
+    for family in work.MODELS
+}
+CASES |= {f"{family} guided call": (family, True, "U") for family in ("qwen", "wan")}
+
+_prepared = {}  # in a rank process: what to run for each contender
+
+
+def prepare(contender, family, is_guided, layout, size):
+    """Get a contender ready on this rank and run it once. Returns its result, or why it has none."""
+    configs, tokens, dtype = work.SIZES[size]
+    model = work.build_model(family, configs[family]).to(ranks.world.device, dtype)
+    pipe = work.guided_pipeline(family, model) if is_guided else work.Holder(model)
+    arguments = (work.guided_arguments if is_guided else work.forward_arguments)(family, model, **tokens[family])
+
+    @torch.no_grad()
+    def run():
+        if is_guided:
+            return pipe(**arguments, generator=torch.Generator().manual_seed(0))[0]
+        return pipe.transformer(**arguments, return_dict=False)[0]
+
+    try:
+        degrees = ranks.degrees(layout)
+        CONTENDERS[contender][0](pipe, degrees["ulysses_degree"], degrees["ring_degree"])
+        _prepared[contender] = run
+        return run()[0].float().cpu().numpy()
+    except Exception as error:
+        if CONTENDERS[contender][1] == "ours":
+            raise
+        return f"{type(error).__name__}: {error}"
+
+
+def seconds(contender):
+    dist.barrier()
+    start = time.perf_counter()
+    _prepared[contender]()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(pools, case, contenders, rounds, rank_count=2, size="reference"):
+    """For each contender, its fraction of the limit in every round, or why it cannot run the case."""
+    family, is_guided, letter = CASES[case]
+
+    def on_ranks(contender, function, *args):
+        pool = CONTENDERS[contender][1]
+        # No peer has CFG parallelism for these pipelines.
+        layout = f"C2xU{rank_count // 2}" if is_guided and pool == "ours" else f"{letter}{rank_count}"
+        args = (*args, layout, size) if function is prepare else args
+        return pools.setdefault(pool, ranks.Ranks()).run(layout, function, contender, *args)
+
+    outputs = {contender: on_ranks(contender, prepare, family, is_guided) for contender in contenders}
+    results = {name: {"error": output[0]} for name, output in outputs.items() if isinstance(output[0], str)}
+    times = {contender: [] for contender in contenders if contender not in results}
+    for index in range(rounds):
+        for contender in random.Random(index).sample(list(times), len(times)):
+            times[contender].append(max(on_ranks(contender, seconds)))
+    for contender, timings in times.items():
+        results[contender] = {
+            "fractions": [limit / rank_count / timing for limit, timing in zip(times["stock"], timings, strict=True)],
+            "seconds": statistics.median(timings),
+            "distance": max(distance(output, outputs["stock"][0]) for output in outputs[contender]),
+        }
+    return {contender: results[contender] for contender in contenders}
+
+
+def describe(result):
+    if "error" in result:
+        return f"cannot run ({result['error'][:90]})"
+    return f"{statistics.median(result['fractions']):.3f} of the limit, {1000 * result['seconds']:.0f} ms, distance {result['distance']:.1e}"
+
+
+def measure_all(cases, contenders, rounds, **settings):
+    pools, results = {}, {}
+    try:
+        for case in cases:
+            results[case] = measure(pools, case, list(dict.fromkeys(["stock", *contenders])), rounds, **settings)
+            print(case, *(f"  {name}: {describe(item)}" for name, item in results[case].items()), sep="\n", flush=True)
+    finally:
+        for pool in pools.values():
+            pool.close()
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--link", choices=["loopback", "slow"], required=True, help="what to file the results under")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    options = parser.parse_args()
+    results = measure_all(options.cases, options.contenders, options.rounds)
+    saved.update(options.link, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""FLUX on several GPUs: torchrun --nproc_per_node=2 flux/generate.py --prompt 'A fox in the snow'"""
+
+import argparse
+
+import torch
+from diffusers import FluxPipeline
+
+import wrapper
+from wrapper.flux.flux_xfuser import parallelize_transformer
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="black-forest-labs/FLUX.1-dev", help="a hub id or a folder")
+parser.add_argument("--prompt", required=True)
+parser.add_argument("--negative-prompt")
+parser.add_argument("--true-cfg-scale", type=float, default=1.0)
+parser.add_argument("--height", type=int, default=1024)
+parser.add_argument("--width", type=int, default=1024)
+parser.add_argument("--steps", type=int, default=28)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--output", default="flux.png")
+parser.add_argument("--ulysses-degree", type=int)
+parser.add_argument("--ring-degree", type=int)
+parser.add_argument("--cfg-degree", type=int, default=1)
+args = parser.parse_args()
+
+world = wrapper.initialize(ulysses_degree=args.ulysses_degree, ring_degree=args.ring_degree, cfg_degree=args.cfg_degree)
+pipe = FluxPipeline.from_pretrained(args.model, dtype=torch.bfloat16).to(world.device)
+parallelize_transformer(pipe)
+
+image = pipe(
+    prompt=args.prompt,
+    negative_prompt=args.negative_prompt,
+    true_cfg_scale=args.true_cfg_scale,
+    height=args.height,
+    width=args.width,
+    num_inference_steps=args.steps,
+    generator=torch.Generator().manual_seed(args.seed),
+).images[0]
+if world.should_save:
+    image.save(args.output)
+wrapper.shutdown()

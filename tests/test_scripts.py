@@ -1,0 +1,105 @@
+"""The family folders' scripts, on tiny pipelines saved to disk, and the installed package under torchrun."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import av
+import numpy as np
+import PIL.Image
+import pytest
+
+from tests.ranks import free_port
+from tests.tiny import CASES, FAMILIES
+
+ROOT = Path(__file__).parents[1]
+
+
+def script_arguments(name, folder, output):
+    arguments = ["--model", folder, "--output", output, "--prompt", "a fox", "--negative-prompt", "dull"]
+    arguments += ["--height", 80, "--width", 48, "--steps", 2]
+    arguments += ["--true-cfg-scale" if name in ("flux", "qwen") else "--guidance-scale", 3]
+    return [str(item) for item in arguments + (["--frames", 5] if name == "wan" else [])]
+
+
+def run_script(name, arguments):
+    with patch.object(sys, "argv", ["generate.py", *arguments]):
+        runpy.run_path(str(ROOT / name / "generate.py"), run_name="__main__")
+
+
+def pixels(path):
+    if path.suffix == ".png":
+        return np.asarray(PIL.Image.open(path))
+    with av.open(path) as video:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_script_saves_on_two_ranks_what_it_saves_on_one(ranks, name, tmp_path):
+    CASES[name].build().save_pretrained(tmp_path / "model")
+    one, two = (tmp_path / f"{count}.{'mp4' if name == 'wan' else 'png'}" for count in (1, 2))
+    ranks.run_uninitialised(1, run_script, name, script_arguments(name, tmp_path / "model", one))
+    ranks.run_uninitialised(2, run_script, name, [*script_arguments(name, tmp_path / "model", two), "--cfg-degree=2"])
+    assert pixels(two).shape == ((5, 80, 48, 3) if name == "wan" else (80, 48, 3))
+    assert pixels(two).std() > 1
+    # The scripts run in bf16, where only the split of guidance can be asked to match to a level or so.
+    assert np.abs(pixels(two).astype(int) - pixels(one)).mean() < 1
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+def test_installed_outside_the_checkout(source, tmp_path):
+    copy, site = tmp_path / "source", tmp_path / "site"
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "htmlcov", "results")
+    shutil.copytree(ROOT, copy, ignore=ignored)
+    # Coverage has to stay off: it would report the installed copy as a second, untested package.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("COVERAGE")}
+
+    def run(*command, cwd=tmp_path, **variables):
+        done = subprocess.run(
+            [str(word) for word in command],
+            cwd=cwd,
+            env=environment | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        return done.stdout
+
+    pip = (sys.executable, "-m", "pip")
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", copy)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Copy"]):
+            run("git", *command, cwd=copy)
+        target = f"git+{copy.as_uri()}"
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, target)
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"wrapper"}
+    assert run(sys.executable, "-c", "import wrapper; print(wrapper.__file__)", PYTHONPATH=str(site)).startswith(
+        str(site)
+    )
+
+    CASES["flux"].build().save_pretrained(tmp_path / "model")
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}")
+    arguments = script_arguments("flux", tmp_path / "model", tmp_path / "fox.png")
+    run(
+        *torchrun,
+        "--master_addr=127.0.0.1",
+        shutil.copy(ROOT / "flux/generate.py", tmp_path),
+        *arguments,
+        PYTHONPATH=str(site),
+    )
+    assert pixels(tmp_path / "fox.png").shape == (80, 48, 3)
+
+
+def test_importing_the_package_imports_nothing_heavy():
+    code = "import sys, wrapper; assert not {'torch', 'diffusers', 'xfuser'} & set(sys.modules); wrapper.nothing"
+    assert (
+        "has no attribute 'nothing'"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )

@@ -1,0 +1,45 @@
+"""Wan on several GPUs: torchrun --nproc_per_node=2 wan/generate.py --prompt 'A fox in the snow'"""
+
+import argparse
+
+import torch
+from diffusers import WanPipeline
+from diffusers.utils import encode_video
+
+import wrapper
+from wrapper.wan.wan_xfuser import parallelize_transformer
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="Wan-AI/Wan2.1-T2V-1.3B-Diffusers", help="a hub id or a folder")
+parser.add_argument("--prompt", required=True)
+parser.add_argument("--negative-prompt", default="")
+parser.add_argument("--guidance-scale", type=float, default=5.0)
+parser.add_argument("--height", type=int, default=480)
+parser.add_argument("--width", type=int, default=832)
+parser.add_argument("--frames", type=int, default=81)
+parser.add_argument("--steps", type=int, default=50)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--output", default="wan.mp4")
+parser.add_argument("--ulysses-degree", type=int)
+parser.add_argument("--ring-degree", type=int)
+parser.add_argument("--cfg-degree", type=int, default=1)
+args = parser.parse_args()
+
+world = wrapper.initialize(ulysses_degree=args.ulysses_degree, ring_degree=args.ring_degree, cfg_degree=args.cfg_degree)
+dtypes = {"vae": torch.float32, "default": torch.bfloat16}
+pipe = WanPipeline.from_pretrained(args.model, dtype=dtypes).to(world.device)
+parallelize_transformer(pipe)
+
+video = pipe(
+    prompt=args.prompt,
+    negative_prompt=args.negative_prompt,
+    guidance_scale=args.guidance_scale,
+    height=args.height,
+    width=args.width,
+    num_frames=args.frames,
+    num_inference_steps=args.steps,
+    generator=torch.Generator().manual_seed(args.seed),
+).frames[0]
+if world.should_save:
+    encode_video(video, fps=16, output_path=args.output)
+wrapper.shutdown()
