@@ -31,10 +31,7 @@ def speed_table(results):
         ]
         for case, items in results.items()
     ]
-    distances = [
-        f"{max((items[name]['distance'] for items in results.values() if 'distance' in items.get(name, {})), default=float('nan')):.0e}"
-        for name in names
-    ]
+    distances = [f"{max(items.get(name, {}).get('distance', 0) for items in results.values()):.0e}" for name in names]
     reasons = {
         f"- {name}: `{item['error'][:100]}`"
         for items in results.values()
@@ -87,7 +84,7 @@ def main():
                 for name, counts in scale.items()
             ],
         ),
-        "Traffic at full size": "MB sent per rank and step in bf16: unguided under Ulysses / guided under CFG 2 x Ulysses.\n\n"
+        "Traffic at full size": "MB sent per rank and step in bf16: unguided (Ulysses) / guided (CFG x Ulysses).\n\n"
         + table(
             ["Ranks", *RANK_COUNTS],
             [[name, *(traffic(counts, n) for n in RANK_COUNTS)] for name, counts in scale.items()],

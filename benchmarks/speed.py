@@ -86,7 +86,8 @@ def measure(pools, case, contenders, rounds, rank_count=2, size="reference"):
 def describe(result):
     if "error" in result:
         return f"cannot run ({result['error'][:90]})"
-    return f"{statistics.median(result['fractions']):.3f} of the limit, {1000 * result['seconds']:.0f} ms, distance {result['distance']:.1e}"
+    fraction = statistics.median(result["fractions"])
+    return f"{fraction:.3f} of the limit, {1000 * result['seconds']:.0f} ms, distance {result['distance']:.1e}"
 
 
 def measure_all(cases, contenders, rounds, **settings):

@@ -40,10 +40,11 @@ FEW_FULL_BLOCKS = {
     "wan": {"num_layers": 3},
     "zimage": {"n_layers": 1, "n_refiner_layers": 2},
 }
+_SMOKE_TOKENS = {"frames": 1, "rows": 4, "columns": 4, "text": 8}
 SIZES = {
     "reference": (REFERENCE, dict.fromkeys(MODELS, REFERENCE_TOKENS), torch.float32),
     "full": (FEW_FULL_BLOCKS, FULL_TOKENS, torch.bfloat16),
-    "smoke": (REFERENCE, dict.fromkeys(MODELS, {"frames": 1, "rows": 4, "columns": 4, "text": 8}), torch.bfloat16),
+    "smoke": (REFERENCE, dict.fromkeys(MODELS, _SMOKE_TOKENS), torch.bfloat16),
 }
 
 

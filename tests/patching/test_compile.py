@@ -24,7 +24,7 @@ def _replaced(pipe, backend):
 
 
 def _compiled(name, compile_it, before, calls=({},), backend="aot_eager"):
-    """The distances from the stock results, the graphs compiled after each call, and whether they held our attention."""
+    """The distances from stock, the graphs compiled after each call, and whether they held our attention."""
     torch._dynamo.reset()
     pipe, counter = build(name), CompileCounterWithBackend(backend)
 

@@ -32,7 +32,7 @@ class AttentionCall:
     started: ParallelAttention | None = None  # set when the values are already on their way
 
     def across(self, *keys: str, queries: tuple[str, ...] = ()) -> Tensor:
-        """Attend to every rank's part of the segments `keys`, from this rank's part of `queries` (the same by default)."""
+        """Attend to all ranks' parts of the segments `keys`, from this rank's of `queries` (by default the same)."""
         layout, name = self.layout, type(self.processor).__name__
         queries = queries or keys
         for kind, tensor, segments in (("keys", self.key, keys), ("queries", self.query, queries)):
@@ -50,8 +50,8 @@ class AttentionCall:
                 mask = query_tokens.take_held(mask, 2, layout.grid.ranks.rank)
             return kernels.attend(query, key, value, mask, self.scale, self.backend)
         if torch.compiler.is_compiling() and not needs_gradient(query, key, value):
-            segments = (pack(query_tokens), pack(key_tokens), layout.grid.spans_cfg)
-            return compiled_attention(query, key, value, self.mask, self.scale, self.backend, *segments, layout.fp8)
+            division = (pack(query_tokens), pack(key_tokens), layout.grid.spans_cfg)
+            return compiled_attention(query, key, value, self.mask, self.scale, self.backend, *division, layout.fp8)
         attention = self.started or ParallelAttention(value, query_tokens, key_tokens, layout.grid, layout.fp8)
         return attention(query, key, self.mask, self.scale, self.backend)
 

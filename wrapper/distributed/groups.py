@@ -10,7 +10,7 @@ from wrapper.distributed.collectives import Group
 
 @dataclass(frozen=True)
 class Grid:
-    """The ranks that divide one token sequence. A rank's index in `ranks` is `ring.rank * ulysses.size + ulysses.rank`."""
+    """The ranks that divide one sequence. A rank's index in `ranks` is `ring.rank * ulysses.size + ulysses.rank`."""
 
     ranks: Group
     ulysses: Group

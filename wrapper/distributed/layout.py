@@ -37,7 +37,7 @@ class Layout:
         return self.tokens(names).held(self.grid.ranks.rank)
 
     def split(self, tensor: Tensor, *names: str, dim: int = 1) -> Tensor:
-        """This rank's part of a tensor that has these segments along `dim`. One that is already split stays as it is."""
+        """This rank's part of a tensor that has these segments along `dim`. One that is already split is kept."""
         length = self._length(tensor, dim)
         unknown = [name for name in names if name not in self.segments]
         if len(unknown) == 1:

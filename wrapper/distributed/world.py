@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -115,7 +116,7 @@ def _set_timeouts(timeout: timedelta) -> None:
     from xfuser.core.distributed import parallel_state
 
     sequence = parallel_state.get_sp_group()
-    groups = [dist.group.WORLD, sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
+    groups: list[Any] = [dist.group.WORLD, sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
     for kind in ("world", "model_replica", "dp", "cfg", "sp", "pp", "tp", "fs"):
         coordinator = getattr(parallel_state, f"get_{kind}_group")()
         groups += [coordinator.device_group, coordinator.cpu_group]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
-from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Residuals, Split, TwoCalls
+from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Residuals, Rule, Split, TwoCalls
 from wrapper.patching.registry import register_plan
 
 
@@ -28,7 +28,7 @@ BLOCKS = ("transformer_blocks.*", "single_transformer_blocks.*")
 ATTENTION = {f"{blocks}.attn": JointAttention("text", "image", early_values=(FluxAttnProcessor,)) for blocks in BLOCKS}
 STREAMS = {"hidden_states": Split("image"), "encoder_hidden_states": Split("text")}
 # Rope is computed from the ids, so it follows them. They come with or without a batch axis.
-INPUTS = {
+INPUTS: dict[str, Rule] = {
     **STREAMS,
     "img_ids": Split("image", dim=-2),
     "txt_ids": Split("text", dim=-2),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
-from wrapper.patching.modules import positional_names
+from wrapper.patching.modules import find, positional_names
 from wrapper.patching.plan import LOCAL, Gather, Plan, Rule, Split
 
 _REMEDY = "Write a plan for it and pass that to wrapper.parallelize(pipe, plan=...)."
@@ -51,11 +51,10 @@ def _attention_paths(model: nn.Module) -> list[str]:
     paths = {path for path, module in model.named_modules() if hasattr(module, "processor")}
     patterns = {path: re.sub(r"(?<=\.)\d+(?=\.)", "*", path, count=1) for path in paths}
     counts = Counter(patterns.values())
-    is_in_every_block = {
-        pattern: "*" in pattern and count == len(model.get_submodule(pattern.partition(".*")[0]))
-        for pattern, count in counts.items()
+    in_every_block = {
+        pattern for pattern in counts if counts[pattern] == len(find(model, "".join(pattern.partition("*")[:2])))
     }
-    return sorted({pattern if is_in_every_block[pattern] else path for path, pattern in patterns.items()})
+    return sorted({pattern if pattern in in_every_block else path for path, pattern in patterns.items()})
 
 
 def _split(entry: Any) -> Rule:

@@ -28,9 +28,13 @@ def find(model: nn.Module, path: str) -> list[nn.Module]:
     return modules
 
 
+def forward_parameters(module: nn.Module) -> tuple[tuple[str, ...], ...]:
+    """The parameter names of each `forward` that the module's class has or inherits, its own first."""
+    return _forward_parameters(uncompiled(module).__class__)
+
+
 @functools.cache
-def forward_parameters(module_class: type) -> tuple[tuple[str, ...], ...]:
-    """The parameter names of each `forward` that the class has or inherits, its own first."""
+def _forward_parameters(module_class: type) -> tuple[tuple[str, ...], ...]:
     forwards = [vars(base)["forward"] for base in module_class.__mro__ if "forward" in vars(base)]
     signatures = [list(inspect.signature(forward).parameters.values())[1:] for forward in forwards]
     return tuple(
@@ -41,7 +45,7 @@ def forward_parameters(module_class: type) -> tuple[tuple[str, ...], ...]:
 
 
 def positional_names(module: nn.Module) -> tuple[str, ...]:
-    return next(iter(forward_parameters(type(uncompiled(module)))), ())
+    return next(iter(forward_parameters(module)), ())
 
 
 def processor_sites(processor: Any, plan: Plan) -> tuple[Site, ...]:
@@ -54,7 +58,7 @@ def processor_sites(processor: Any, plan: Plan) -> tuple[Site, ...]:
         raise ValueError("This model already uses diffusers' own context parallelism. Leave out enable_parallelism().")
     # A processor may hand the work to another that it keeps.
     inner = [value for value in getattr(processor, "__dict__", {}).values() if hasattr(value, "_attention_backend")]
-    sites = tuple(site for candidate in (processor, *inner) for site in call_sites(type(candidate)))
+    sites = tuple(site for candidate in (processor, *inner) for site in call_sites(candidate.__class__))
     if not sites:
         raise unusable_processor(processor)
     return sites
@@ -110,7 +114,7 @@ def _find_entry(model: nn.Module, section: str, path: str) -> list[nn.Module]:
 
 def _check_arguments(module: nn.Module, names: list[str | int], entry: str) -> None:
     # A subclass may leave out arguments of the class that the plan was written for.
-    known = {name for parameters in forward_parameters(type(uncompiled(module))) for name in parameters}
+    known = {name for parameters in forward_parameters(module) for name in parameters}
     for name in names:
         if name not in known and name not in range(len(positional_names(module))):
             raise ValueError(

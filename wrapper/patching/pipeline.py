@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from diffusers import DiffusionPipeline
 from torch import nn
@@ -52,7 +52,7 @@ def wrap(pipe: Pipeline, plan: Plan | None = None, family: tuple[type, ...] = (n
             forward.plan = model_plan
             forward.install()
         if not hasattr(pipe, "_stock_class"):
-            pipe.__class__ = _parallel_class(type(pipe))
+            pipe.__class__ = _parallel_class(cast(Any, type(pipe)))
     return pipe
 
 
@@ -65,7 +65,7 @@ def restore(pipe: Pipeline) -> Pipeline:
 
 
 def enable_fp8_transfers(pipe: Pipeline, *, keys: bool = False) -> Pipeline:
-    """An approximation: send attention's queries, values and outputs between ranks as fp8, and with `keys` those too."""
+    """An approximation: send attention's queries, values and outputs as fp8, and with `keys` those too."""
     if not _forwards_of(pipe) and current_replica().everyone.ranks.size > 1:
         raise ValueError("This pipeline is not wrapped, so it sends nothing. Call wrapper.parallelize(pipe) first.")
     for forward in _forwards_of(pipe):

@@ -39,7 +39,7 @@ class Gather:
 
 @dataclass(frozen=True)
 class Residuals:
-    """A rule for what a ControlNet hands to its transformer. Within a known pipeline that stays divided, and the rule is skipped."""
+    """A rule for what a ControlNet hands to its transformer. A known pipeline skips it, and the value stays divided."""
 
     rule: Rule
 
