@@ -12,7 +12,7 @@ from benchmarks import saved, work
 from tests.traffic import Traffic
 from wrapper.distributed.collectives import Group
 from wrapper.distributed.groups import Grid, Replica
-from wrapper.patching import forward, pipeline
+from wrapper.patching import division, forward
 
 MODELS = {
     "FLUX.1": ("flux", {}),
@@ -30,11 +30,10 @@ def count(model, arguments, ranks):
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     everyone = Group.of(dist.group.WORLD)
     grid = Grid(everyone, everyone, everyone.neighbours(1))
-    replica = Replica(grid, grid, everyone.neighbours(1), dist.group.WORLD)
+    replica = Replica(grid, grid, everyone.neighbours(1))  # With no CPU group, inputs are not compared.
     with (
-        patch.object(pipeline, "current_replica", return_value=replica),
+        patch.object(division, "current_replica", return_value=replica),
         patch.object(forward, "current_replica", return_value=replica),
-        patch.object(forward, "check_agreement"),  # Meta tensors have no values to compare.
     ):
         pipe = wrapper.parallelize(work.Holder(model))
         with FlopCounterMode(display=False) as flops, Traffic(lambda _: 0) as traffic:

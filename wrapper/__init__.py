@@ -6,32 +6,31 @@ from typing import TYPE_CHECKING, Any
 from wrapper import _cpu_xfuser
 
 if TYPE_CHECKING:
+    from wrapper.cache.feature import cache_summary, disable_cache, enable_cache
+    from wrapper.cache.settings import BlockPrune, DBCache, FirstBlockCache, TaylorSeer
+    from wrapper.degrees import Workload
     from wrapper.distributed.world import World, initialize, shutdown
     from wrapper.families import parallelize, register_plan
-    from wrapper.patching.pipeline import disable_fp8_transfers, enable_fp8_transfers, restore
-    from wrapper.patching.plan import LOCAL, Attend, Batched, Gather, Plan, Residuals, Split, TwoCalls
+    from wrapper.memory.loading import load_pipeline
+    from wrapper.memory.sharding import shard_weights
+    from wrapper.memory.vae import parallelize_vae
+    from wrapper.patching.division import disable_fp8_transfers, enable_fp8_transfers
+    from wrapper.patching.pipeline import restore
+    from wrapper.patching.plan import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
 
 __all__ = [
-    "LOCAL",
-    "Attend",
-    "Batched",
-    "Gather",
-    "Plan",
-    "Residuals",
-    "Split",
-    "TwoCalls",
-    "World",
-    "disable_fp8_transfers",
-    "enable_fp8_transfers",
-    "initialize",
-    "parallelize",
-    "register_plan",
-    "restore",
-    "shutdown",
-]
+    "LOCAL", "Attend", "Batched", "BlockPrune", "Blocks", "DBCache", "FirstBlockCache", "Gather", "Plan", "Residuals",
+    "Split", "TaylorSeer", "TwoCalls", "Workload", "World", "cache_summary", "disable_cache", "disable_fp8_transfers",
+    "enable_cache", "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_vae",
+    "register_plan", "restore", "shard_weights", "shutdown",
+]  # fmt: skip
 
-# Searched in order, and only on first use: importing torch and diffusers takes seconds.
-_HOMES = ("distributed.world", "patching.plan", "patching.pipeline", "families")
+# Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
+# `families` find the plans registered.
+_HOMES = (
+    "degrees", "cache.settings", "distributed.world", "patching.plan", "families",
+    "patching.pipeline", "patching.division", "cache.feature", "memory.vae", "memory.sharding", "memory.loading",
+)  # fmt: skip
 
 _cpu_xfuser.install()
 

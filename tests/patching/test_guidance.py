@@ -11,7 +11,7 @@ from diffusers.callbacks import PipelineCallback
 import wrapper
 from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, forward_arguments, parity
 from tests.tiny.parts import WIDTH, noise
-from wrapper.patching import guidance
+from wrapper.patching import steps
 from wrapper.wan import wan_xfuser
 
 
@@ -51,7 +51,7 @@ def test_a_wrong_prediction_costs_only_time(ranks, layout, name, predicted):
 
 
 def _mispredict(name, predicted):
-    with patch.object(guidance, "is_guided", return_value=predicted):
+    with patch.object(steps.Steps, "is_guided", return_value=predicted):
         return parity(name, [{"true_cfg_scale": 1.0 if predicted else 3.0}])
 
 

@@ -27,7 +27,7 @@ _LTX = {
     "negative_prompt_attention_mask": (torch.arange(7) < 2)[None],
     "height": 96,
     "width": 160,
-    "num_frames": 17,
+    "num_frames": 33,
 }
 
 CASES = {

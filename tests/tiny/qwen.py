@@ -102,6 +102,7 @@ _IMAGES = {
     "strength": 1.0,
 }
 _LAYERED = {"prompt": "a cat", "negative_prompt": " ", "image": picture(64, 64).convert("RGBA"), "layers": 2}
+_LAYERED["output_type"] = "pt"  # The stock pipeline fails to return latents.
 _TWO_CONTROLS = {
     **_IMAGES,
     "control_image": lambda **size: [picture(**size), other_picture(**size)],

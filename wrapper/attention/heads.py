@@ -1,6 +1,6 @@
 """Which rank computes which heads under Ulysses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from wrapper.distributed.segments import share
@@ -23,6 +23,7 @@ class Round:
     first: int
     team: int
     block_size: int
+    batches: tuple[str, ...] = ("all",)  # whose queries each kernel call takes: "all", or "own" and "partner"
 
     @property
     def heads(self) -> slice:
@@ -31,6 +32,12 @@ class Round:
     def block(self, rank: int) -> slice:
         start = self.first + rank % self.team * self.block_size
         return slice(start, start + self.block_size)
+
+    def members(self, rank: int) -> list[range]:
+        """For each kernel call, the members of this rank's team whose queries it takes."""
+        own, partner = rank % 2, 1 - rank % 2
+        members = {"all": range(self.team), "own": range(own, own + 1), "partner": range(partner, partner + 1)}
+        return [members[batch] for batch in self.batches]
 
 
 def plan_rounds(heads: int, ranks: int, rows_per_head: int, on_cpu: bool) -> list[Round]:
@@ -47,4 +54,8 @@ def plan_rounds(heads: int, ranks: int, rows_per_head: int, on_cpu: bool) -> lis
     if left_over:
         team = gcd(left_over, ranks)
         rounds.append(Round(each * ranks, team, left_over // team))
+    if ranks == 2 and count > 1:
+        # A rank's own queries need no transfer. They cover the arrival of its partner's, and the last output's return.
+        rounds[0] = replace(rounds[0], batches=("own", "partner"))
+        rounds[count - 1] = replace(rounds[count - 1], batches=("partner", "own"))
     return rounds

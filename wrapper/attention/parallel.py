@@ -38,55 +38,78 @@ class ParallelAttention:
 
     def send_values(self) -> None:
         """Start sending all values now, for a caller that still has queries and keys to compute."""
-        self.values = [self._spread(self.value, heads, self.grid.ulysses, self.key_lengths) for heads in self.rounds]
+        self.values = [self._spread(self.value, heads) for heads in self.rounds]
 
     def __call__(self, query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
         grid, ring = self.grid, self.grid.ring
         # The kernels' log-sum-exp has no gradient, so for training Ring collects all blocks and attends once.
         collects = ring.size == 1 or needs_gradient(query, key, self.value)
+        new_total = (lambda: _Collector(scale, backend)) if collects else (lambda: _Merger(scale))
         joining_mask = None if mask is None else join_mask(mask, self.queries, self.keys, grid.ranks)
         query, key = self._outgoing("q", query), self._outgoing("k", self.keys.keep_owned(key, 1, grid.ranks.rank))
 
-        queries, blocks = [], []
+        blocks, work = [], []
         for index, heads in enumerate(self.rounds):
-            values = (
-                self.values[index] if self.values else self._spread(self.value, heads, grid.ulysses, self.key_lengths)
+            values = self.values[index] if self.values else self._spread(self.value, heads)
+            blocks.append((self._spread(key, heads), values))
+            work.append(
+                [
+                    (members, self._send_queries(query, heads, members), new_total())
+                    for members in heads.members(grid.ulysses.rank)
+                ]
             )
-            blocks.append((self._spread(key, heads, grid.ulysses, self.key_lengths), values))
-            queries.append(self._spread(query, heads, grid.ulysses.neighbours(heads.team), self.query_lengths))
         mask = None if joining_mask is None else joining_mask()
 
-        sums = [_Collector(scale, backend) if collects else _Merger(scale) for _ in self.rounds]
-        outputs = []
+        outputs = {}
         for step in range(ring.size):
             key_span, next_span = self._row_span(ring.rank - step), self._row_span(ring.rank - step - 1)
             for index, heads in enumerate(self.rounds):
-                team = grid.ulysses.neighbours(heads.team)
                 key, value = blocks[index][0].wait(), blocks[index][1].wait()
                 if step + 1 < ring.size:
                     arriving = next_span.stop - next_span.start
                     blocks[index] = (shift(key, arriving, ring), shift(value, arriving, ring))
-                if step == 0:
-                    sums[index].query = self._incoming("q", queries[index].wait())
-                query_span = _span(self.query_lengths, grid.ranks.rank - team.rank, team.size)
-                block_mask = cut_mask(mask, heads.block(grid.ulysses.rank), query_span, key_span)
-                sums[index].add(self._incoming("k", key), self._incoming("v", value), block_mask)
-                if step + 1 == ring.size:
-                    outputs.append(self._return(sums[index].result().to(self.dtype), team))
+                key, value = self._incoming("k", key), self._incoming("v", value)
+                for members, queries, total in work[index]:
+                    if step == 0:
+                        total.query = self._incoming("q", queries.wait())
+                    first = grid.ranks.rank - grid.ulysses.rank % heads.team + members.start
+                    query_span = _span(self.query_lengths, first, len(members))
+                    total.add(key, value, cut_mask(mask, heads.block(grid.ulysses.rank), query_span, key_span))
+                    if step + 1 == ring.size:
+                        outputs[index, members.start] = self._return(total.result().to(self.dtype), heads, members)
 
         held = self.query_lengths[grid.ranks.rank]
-        return join([self._incoming("o", part) for output in outputs for part in output.wait().split(held)], 2)
+        parts = [part for place in sorted(outputs) for part in outputs[place].wait().split(held)]
+        return join([self._incoming("o", part) for part in parts], 2)
 
-    def _spread(self, tensor: Tensor, heads: Round, group: Group, lengths: Sequence[int]) -> Transfer:
-        """(own tokens, batch, all heads, dim) to (the group's tokens, batch, this rank's block of heads, dim)."""
-        blocks = torch.unflatten(tensor[:, :, heads.heads], 2, (heads.team, heads.block_size)).movedim(2, 0)
-        for_each_rank = blocks.expand(group.size // heads.team, *blocks.shape).flatten(0, 2)
-        return exchange(for_each_rank, [len(tensor)] * group.size, self._of(group, lengths), group)
+    def _spread(self, tensor: Tensor, heads: Round) -> Transfer:
+        """Keys or values, from (own tokens, batch, all heads, dim) to (the row's tokens, batch, own block, dim)."""
+        row, blocks = self.grid.ulysses, _blocks(tensor, heads)
+        for_each_rank = blocks.expand(row.size // heads.team, *blocks.shape).flatten(0, 2)
+        return exchange(for_each_rank, [len(tensor)] * row.size, self._of(row, self.key_lengths), row)
 
-    def _return(self, output: Tensor, team: Group) -> Transfer:
-        """Send each rank of the team the output for its queries: (team x own tokens, batch, block, dim) arrives."""
-        lengths = self._of(team, self.query_lengths)
-        return exchange(self._outgoing("o", output), lengths, [lengths[team.rank]] * team.size, team)
+    def _send_queries(self, query: Tensor, heads: Round, members: range) -> Transfer:
+        """Trade with these members of the team: (their tokens, batch, own block, dim) arrives."""
+        blocks = _blocks(query, heads)[members.start : members.stop].flatten(0, 1)
+        team, mine, theirs = self._trade(heads, members)
+        return exchange(blocks, mine, theirs, team)
+
+    def _return(self, output: Tensor, heads: Round, members: range) -> Transfer:
+        """Send them the output for their queries: (members x own tokens, batch, block, dim) arrives."""
+        team, mine, theirs = self._trade(heads, members)
+        return exchange(self._outgoing("o", output), theirs, mine, team)
+
+    def _trade(self, heads: Round, members: range) -> tuple[Group, list[int], list[int]]:
+        """The group, and how many queries this rank and each other rank bring."""
+        team = self.grid.ulysses.neighbours(heads.team)
+        if list(members) == [team.rank]:
+            return team.neighbours(1), [], []
+        theirs = [length * (member in members) for member, length in enumerate(self._of(team, self.query_lengths))]
+        return (
+            team,
+            [self.query_lengths[self.grid.ranks.rank] * (member in members) for member in range(team.size)],
+            theirs,
+        )
 
     def _of(self, group: Group, lengths: Sequence[int]) -> Sequence[int]:
         """The lengths of a group of consecutive ranks."""
@@ -149,6 +172,11 @@ class _Collector:
 
 def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _blocks(tensor: Tensor, heads: Round) -> Tensor:
+    """(tokens, batch, all heads, dim) to (team, tokens, batch, block, dim)."""
+    return torch.unflatten(tensor[:, :, heads.heads], 2, (heads.team, heads.block_size)).movedim(2, 0)
 
 
 def _span(lengths: Sequence[int], first: int, count: int) -> slice:

@@ -15,14 +15,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from wrapper.distributed.groups import Replica
+
 _SKETCH_SIZE = 61  # A prime, so that the sketch's columns do not line up with a tensor's own axes.
 
 
-def check_agreement(arguments: Mapping[str, Any], cpu_group: dist.ProcessGroup, remedy: str) -> None:
-    """Raise on every rank of `cpu_group` if any of them has different `arguments`."""
-    prints: list[Any] = [None] * cpu_group.size()
-    dist.all_gather_object(prints, {name: _fingerprint(value) for name, value in arguments.items()}, cpu_group)
-    ranks = dist.get_process_group_ranks(cpu_group)
+def everyones(value: Any, replica: Replica) -> list[Any]:
+    """Each rank's `value`. It also makes the ranks wait for each other."""
+    values = [value] * replica.size
+    if replica.size > 1:
+        dist.all_gather_object(values, value, replica.cpu_group)
+    return values
+
+
+def check_agreement(arguments: Mapping[str, Any], replica: Replica, remedy: str) -> None:
+    """Raise on every rank of `replica` if any of them has different `arguments`."""
+    if replica.cpu_group is None:
+        return
+    prints = everyones({name: _fingerprint(value) for name, value in arguments.items()}, replica)
+    ranks = dist.get_process_group_ranks(replica.cpu_group)
     for rank, theirs in zip(ranks[1:], prints[1:], strict=True):
         for name in {**prints[0], **theirs}:
             first, other = prints[0].get(name), theirs.get(name)
@@ -33,8 +44,10 @@ def check_agreement(arguments: Mapping[str, Any], cpu_group: dist.ProcessGroup, 
                 )
 
 
-def share_random_state(cpu_group: dist.ProcessGroup) -> None:
-    """Give every rank the global random state of the group's first rank, on the CPU and on its own GPU."""
+def share_random_state(replica: Replica) -> None:
+    """Give every rank the global random state of the replica's first rank, on the CPU and on its own GPU."""
+    if (cpu_group := replica.cpu_group) is None:
+        return
     states = [torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_available() else None]
     dist.broadcast_object_list(states, dist.get_global_rank(cpu_group, 0), cpu_group)
     for state, set_state in zip(states, (torch.set_rng_state, torch.cuda.set_rng_state), strict=True):

@@ -1,10 +1,11 @@
 """xfuser's process groups, as this package uses them."""
 
 from dataclasses import dataclass
-from math import prod
 
+import torch
 import torch.distributed as dist
 
+from wrapper.degrees import Degrees
 from wrapper.distributed.collectives import Group
 
 
@@ -25,27 +26,21 @@ class Replica:
     branch: Grid  # this rank's half, when each half runs one guidance branch
     everyone: Grid  # both halves together
     cfg: Group  # this rank and its partner in the other half
-    cpu_group: dist.ProcessGroup  # all ranks, for small messages between hosts
+    cpu_group: dist.ProcessGroup | None = None  # all ranks, for small messages between hosts
+    device_group: dist.ProcessGroup | None = None  # all ranks
+    process_groups: tuple[dist.ProcessGroup, ...] = ()  # every one in which this rank may wait for another
+
+    @property
+    def size(self) -> int:
+        return self.everyone.ranks.size
 
     def grid(self, spans_cfg: bool) -> Grid:
         return self.everyone if spans_cfg else self.branch
 
 
-def check_degrees(degrees: dict[str, int], world_size: int) -> None:
-    for name, degree in degrees.items():
-        if not isinstance(degree, int) or degree < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {degree!r}.")
-    if degrees["cfg_degree"] > 2:
-        raise ValueError(
-            f"cfg_degree is {degrees['cfg_degree']}, but guidance has only two branches. "
-            "Use 1 or 2, and give the other ranks to ulysses_degree or ring_degree."
-        )
-    if prod(degrees.values()) != world_size:
-        factors = " x ".join(f"{name}={degree}" for name, degree in degrees.items())
-        raise ValueError(
-            f"The degrees multiply to {prod(degrees.values())} ({factors}), but the world size is {world_size}. "
-            f"Change the degrees, or start {prod(degrees.values())} processes with torchrun."
-        )
+_ONE = Group("", 1, (0,), 0)
+# Stands for the replica where nothing is divided, whether or not there are process groups.
+ALONE = Replica(Grid(_ONE, _ONE, _ONE), Grid(_ONE, _ONE, _ONE), _ONE)
 
 
 def is_initialized() -> bool:
@@ -56,15 +51,21 @@ def is_initialized() -> bool:
     return parallel_state.model_parallel_is_initialized()
 
 
-def current_degrees() -> dict[str, int]:
+def own_device() -> torch.device:
+    """The card that `initialize` or xfuser has given this rank."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def current_degrees() -> Degrees:
     from xfuser.core.distributed import parallel_state
 
-    return {
-        "ulysses_degree": parallel_state.get_ulysses_parallel_world_size(),
-        "ring_degree": parallel_state.get_ring_parallel_world_size(),
-        "cfg_degree": parallel_state.get_classifier_free_guidance_world_size(),
-        "data_parallel_degree": parallel_state.get_data_parallel_world_size(),
-    }
+    return Degrees.filling(
+        dist.get_world_size(),
+        parallel_state.get_ulysses_parallel_world_size(),
+        parallel_state.get_ring_parallel_world_size(),
+        parallel_state.get_classifier_free_guidance_world_size(),
+        parallel_state.get_data_parallel_world_size(),
+    )
 
 
 def current_replica() -> Replica:
@@ -80,12 +81,13 @@ def current_replica() -> Replica:
         raise ValueError(
             "Tensor parallelism and PipeFusion are not supported. Give their ranks to ulysses_degree or ring_degree."
         )
-    check_degrees(current_degrees(), dist.get_world_size())
     sequence, replica = parallel_state.get_sp_group(), parallel_state.get_model_replica_group()
-    branch = Grid(Group.of(sequence.device_group), Group.of(sequence.ulysses_group), Group.of(sequence.ring_group))
-    cfg = Group.of(parallel_state.get_cfg_group().device_group)
-    everyone = branch if cfg.size == 1 else widen(branch, Group.of(replica.device_group))
-    return Replica(branch, everyone, cfg, replica.cpu_group)
+    cfg = parallel_state.get_cfg_group().device_group
+    groups = (sequence.device_group, sequence.ulysses_group, sequence.ring_group)
+    branch = Grid(Group.of(groups[0]), Group.of(groups[1]), Group.of(groups[2]))
+    everyone = branch if current_degrees().cfg_degree == 1 else widen(branch, Group.of(replica.device_group))
+    shared = (replica.cpu_group, replica.device_group)
+    return Replica(branch, everyone, Group.of(cfg), *shared, (*groups, cfg, *shared))
 
 
 def widen(branch: Grid, ranks: Group) -> Grid:

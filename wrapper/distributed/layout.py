@@ -1,14 +1,30 @@
 """How one forward's tokens are divided."""
 
 import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wrapper.distributed.collectives import all_gather
+from wrapper.distributed.collectives import Transfer, all_gather
 from wrapper.distributed.groups import Grid
 from wrapper.distributed.segments import Segment, Tokens, join
+
+
+@dataclass
+class History:
+    """What a model's forwards leave for those of later steps, in one guidance branch of one pipeline call."""
+
+    branch: int
+    age: int = 0  # how many forwards came before this one
+    values: dict[Any, Any] = field(default_factory=dict)
+    transfers: dict[int, tuple[Transfer, Tensor]] = field(default_factory=dict)  # each with what this rank sent
+
+    def close(self) -> None:
+        """torch keeps a collective's tensors until someone has waited for it."""
+        for transfer, _ in self.transfers.values():
+            transfer.wait()
 
 
 class Layout:
@@ -18,8 +34,11 @@ class Layout:
     see the same whole shapes, so they arrive at the same segments without talking to each other.
     """
 
-    def __init__(self, grid: Grid, local_residuals: bool = False, fp8: str = "") -> None:
+    def __init__(
+        self, grid: Grid, local_residuals: bool = False, fp8: str = "", history: History | None = None
+    ) -> None:
         self.grid = grid
+        self.history = history  # only within a wrapped pipeline's own steps
         self.local_residuals = local_residuals  # whether one model's divided output goes straight into the next
         self.fp8 = fp8  # which of "qkvo" travel as fp8
         self.segments: dict[str, Segment] = {}

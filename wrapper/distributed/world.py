@@ -1,5 +1,6 @@
 """Starting and ending torch.distributed and xfuser."""
 
+import functools
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from wrapper.distributed.groups import check_degrees, current_degrees, is_initialized
+from wrapper.degrees import Degrees, Workload
+from wrapper.distributed.groups import current_degrees, is_initialized
 
 
 @dataclass(frozen=True)
@@ -26,26 +28,21 @@ def initialize(
     *,
     ulysses_degree: int | None = None,
     ring_degree: int | None = None,
-    cfg_degree: int = 1,
-    data_parallel_degree: int = 1,
+    cfg_degree: int | None = None,
+    data_parallel_degree: int | None = None,
+    workload: Workload | None = None,
     timeout: float = 600,
 ) -> World:
     """Set up torch.distributed and xfuser: NCCL on GPUs, gloo without, and one rank without torchrun.
 
     The degrees must multiply to the number of ranks. If neither `ulysses_degree` nor `ring_degree` is given, Ulysses
-    takes the ranks that are left. A rank raises after waiting `timeout` seconds for another.
+    takes the ranks that are left. With no degree at all, a `workload` has them chosen to suit it.
+    A rank raises after waiting `timeout` seconds for another.
     """
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    degrees = {
-        "ulysses_degree": 1 if ulysses_degree is None else ulysses_degree,
-        "ring_degree": 1 if ring_degree is None else ring_degree,
-        "cfg_degree": cfg_degree,
-        "data_parallel_degree": data_parallel_degree,
-    }
-    taken = cfg_degree * data_parallel_degree
-    if ulysses_degree is None and ring_degree is None and isinstance(taken, int) and 0 < taken <= world_size:
-        degrees["ulysses_degree"] = world_size // taken
-    check_degrees(degrees, world_size)
+    given = (ulysses_degree, ring_degree, cfg_degree, data_parallel_degree)
+    is_chosen = workload is not None and given == (None,) * 4
+    degrees = workload.layouts(world_size)[0] if workload and is_chosen else Degrees.filling(world_size, *given)
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if is_initialized() and current_degrees() != degrees:
@@ -63,7 +60,7 @@ def initialize(
         device=device,
         should_save=parallel_state.get_model_replica_group().rank_in_group == 0,
         replica=parallel_state.get_data_parallel_rank(),
-        replicas=data_parallel_degree,
+        replicas=degrees.data_parallel_degree,
     )
 
 
@@ -90,25 +87,35 @@ def _claim_device() -> torch.device:
     return device
 
 
-def _create_groups(degrees: dict[str, int], device: torch.device, timeout: timedelta) -> None:
+def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -> None:
     from xfuser.core.distributed import parallel_state
 
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
-        if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend, timeout=timeout)
-        else:
-            dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+        store, rank, size = _fresh_store(timeout) if "WORLD_SIZE" in os.environ else (dist.HashStore(), 0, 1)
+        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     backend = "nccl" if device.type == "cuda" and dist.get_backend() != "gloo" else "gloo"
     parallel_state.init_distributed_environment(local_rank=device.index or 0, backend=backend)
     parallel_state.initialize_model_parallel(
-        ulysses_degree=degrees["ulysses_degree"],
-        ring_degree=degrees["ring_degree"],
-        sequence_parallel_degree=degrees["ulysses_degree"] * degrees["ring_degree"],
-        classifier_free_guidance_degree=degrees["cfg_degree"],
-        data_parallel_degree=degrees["data_parallel_degree"],
+        ulysses_degree=degrees.ulysses_degree,
+        ring_degree=degrees.ring_degree,
+        sequence_parallel_degree=degrees.ulysses_degree * degrees.ring_degree,
+        classifier_free_guidance_degree=degrees.cfg_degree,
+        data_parallel_degree=degrees.data_parallel_degree,
         backend=backend,
     )
+
+
+def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """torchrun's store outlives `shutdown`, and new groups would find the old ones' addresses in it."""
+    store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"), timeout)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"{attempt}/{store.add(f'starts/{attempt}/{rank}', 1)}", store), rank, size
+
+
+@functools.lru_cache(1)  # Keeps the store up for ranks that come back before its host does.
+def _rendezvous(port: str | None, timeout: timedelta) -> tuple[dist.Store, int, int]:
+    return next(dist.rendezvous("env://", timeout=timeout))
 
 
 def _set_timeouts(timeout: timedelta) -> None:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.flux import flux1
-from wrapper.patching.plan import Gather, Plan, TwoCalls
+from wrapper.patching.plan import Blocks, Gather, Plan, TwoCalls
 from wrapper.patching.registry import register_plan
 
 _JOINT_ATTENTION = flux1.JointAttention("text", "image")
@@ -46,8 +46,10 @@ PLAN = Plan(
     inputs={"": {**flux1.INPUTS, "attention_mask": _set_mask_aside}},
     outputs={"": Gather("image")},
     attention=dict.fromkeys(flux1.ATTENTION, _attend),
+    blocks={"transformer_blocks.*": flux1.TWO_STREAMS, "single_transformer_blocks.*": Blocks(("text", "image"))},
     guidance=TwoCalls(flux1.output_shape),
     pipelines=("diffusers.pipelines.chroma",),
 )
 
+MODELS = (ChromaTransformer2DModel,)
 register_plan(ChromaTransformer2DModel, PLAN)

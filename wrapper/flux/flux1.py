@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from diffusers import FluxControlNetModel, FluxTransformer2DModel
+from diffusers import AutoencoderKL, FluxControlNetModel, FluxTransformer2DModel
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from torch import Tensor
 
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
-from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Residuals, Rule, Split, TwoCalls
+from wrapper.memory.vae import register_vae
+from wrapper.patching.plan import Arguments, Attend, Blocks, Gather, Plan, Residuals, Rule, Split, TwoCalls
 from wrapper.patching.registry import register_plan
 
 
@@ -27,6 +28,7 @@ def output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
 BLOCKS = ("transformer_blocks.*", "single_transformer_blocks.*")
 ATTENTION = {f"{blocks}.attn": JointAttention("text", "image", early_values=(FluxAttnProcessor,)) for blocks in BLOCKS}
 STREAMS = {"hidden_states": Split("image"), "encoder_hidden_states": Split("text")}
+TWO_STREAMS = Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))
 # Rope is computed from the ids, so it follows them. They come with or without a batch axis.
 INPUTS: dict[str, Rule] = {
     **STREAMS,
@@ -40,6 +42,7 @@ PLAN = Plan(
     inputs={"": INPUTS},
     outputs={"": Gather("image")},
     attention=ATTENTION,
+    blocks=dict.fromkeys(BLOCKS, TWO_STREAMS),
     guidance=TwoCalls(output_shape),
     pipelines=("diffusers.pipelines.flux",),
     refused_processors={
@@ -61,5 +64,7 @@ CONTROLNET_PLAN = Plan(
     pipelines=PLAN.pipelines,
 )
 
+MODELS = (FluxTransformer2DModel,)
 register_plan(FluxTransformer2DModel, PLAN)
 register_plan(FluxControlNetModel, CONTROLNET_PLAN)
+register_vae(AutoencoderKL)

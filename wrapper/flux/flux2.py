@@ -6,14 +6,15 @@ Reference images are usually just more image tokens. The KV variant instead puts
 
 from typing import Any
 
-from diffusers import Flux2Transformer2DModel
+from diffusers import AutoencoderKLFlux2, Flux2Transformer2DModel
 from diffusers.models.transformers.transformer_flux2 import Flux2AttnProcessor
 from torch import Tensor
 
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.flux import flux1
-from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Split, TwoCalls
+from wrapper.memory.vae import register_vae
+from wrapper.patching.plan import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
 from wrapper.patching.registry import register_plan
 
 
@@ -40,6 +41,7 @@ class _Attention(Attend):
 
 PLAN = Plan(
     prepare=_measure_references,
+    reads=("kv_cache", "kv_cache_mode", "num_ref_tokens"),
     inputs={
         "": {
             "hidden_states": Split("reference", "image"),
@@ -50,8 +52,14 @@ PLAN = Plan(
     },
     outputs={"": _gather},
     attention=dict.fromkeys(flux1.ATTENTION, _Attention("text", "image", early_values=(Flux2AttnProcessor,))),
+    blocks={
+        "transformer_blocks.*": Blocks(("reference", "image"), flux1.TWO_STREAMS.returns),
+        "single_transformer_blocks.*": Blocks(("text", "reference", "image")),
+    },
     guidance=TwoCalls(flux1.output_shape),
     pipelines=("diffusers.pipelines.flux2",),
 )
 
+MODELS = (Flux2Transformer2DModel,)
 register_plan(Flux2Transformer2DModel, PLAN)
+register_vae(AutoencoderKLFlux2)

@@ -1,21 +1,47 @@
 """The forward that replaces a model's own."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from wrapper.distributed.agreement import check_agreement
-from wrapper.distributed.groups import Replica, current_replica
+from wrapper.distributed.faults import together
+from wrapper.distributed.groups import ALONE, Replica, current_replica
 from wrapper.distributed.layout import Layout
 from wrapper.patching.guidance import Duty, Guidance
 from wrapper.patching.modules import check_plan, positional_names
-from wrapper.patching.patches import applied, innermost_forward, replace_forward
+from wrapper.patching.patches import Replacement, applied
 from wrapper.patching.plan import Arguments, Plan
 from wrapper.patching.run import apply_input_rules, apply_output_rule, bind, plan_patches, unbind
+from wrapper.patching.steps import Steps
+
+
+class Weights(Protocol):
+    """Weights that the ranks must fetch together, block by block."""
+
+    def fetching(self) -> AbstractContextManager[None]:
+        """While this lasts, each block fetches its weights when it is called."""
+
+    def pass_by(self, block: nn.Module) -> None:
+        """Take part in fetching the weights of a block that only other ranks run."""
+
+    def make_whole(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    """One forward on this rank."""
+
+    model: nn.Module
+    replica: Replica
+    duty: Duty
+    layout: Layout
+    weights: Weights | None
 
 
 @dataclass(frozen=True)
@@ -24,97 +50,117 @@ class PipelineCall:
 
     models: tuple[nn.Module, ...]
     replica: Replica
-    guidance: Guidance | None  # only if we know what the pipeline does with its models' results
+    steps: Steps | None = None
+    guidance: Guidance | None = None  # only if we know what the pipeline does with its models' results
+    # What the pipeline's features put around each forward's blocks, inside the plan's splits.
+    features: tuple[Callable[[Run], AbstractContextManager[None]], ...] = ()
 
 
 pipeline_call: ContextVar[PipelineCall | None] = ContextVar("pipeline_call", default=None)
 
 
-class ParallelForward:
-    """Splits the inputs, swaps in the parallel processors, runs the stock forward and gathers the output.
+class ParallelForward(Replacement):
+    """Splits the inputs, swaps in the parallel processors, runs the stock forward and gathers the output."""
 
-    It keeps no process group, so a wrapped model can be copied, and outlives a new `initialize`.
-    """
-
-    def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self.model, self.plan = model, plan
-        self.fp8 = ""
-        self.is_removed = False
-        self.__wrapped__ = innermost_forward(model)  # This name also gives `inspect` the stock signature.
-
-    @staticmethod
-    def of(model: nn.Module) -> "ParallelForward | None":
-        return vars(model).get("_parallel_forward")
-
-    def install(self) -> None:
-        vars(self.model)["_parallel_forward"] = self
-        replace_forward(self.model, self.__wrapped__, self)
+    plan: Plan | None = None  # None if the tokens are not divided
+    weights: Weights | None = None
+    fp8 = ""
 
     def remove(self) -> None:
-        del vars(self.model)["_parallel_forward"]
-        replace_forward(self.model, self, self.__wrapped__)
-        self.is_removed = True  # Someone may have wrapped it in turn, and still call it.
+        if self.weights is not None:
+            self.weights.make_whole()
+        super().remove()
 
     # When the whole model is compiled, only the stock forward is traced. What is around it stays plain Python.
     @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_removed:
-            return self.__wrapped__(*args, **kwargs)
-        run = self._begin(args, kwargs)
+        forward = self._begin(args, kwargs)
         try:
-            output = self.__wrapped__(*run.args, **run.kwargs) if run.duty.computes else None
-        finally:
-            run.unpatch()
-        return run.finish(output)
+            output = self.__wrapped__(*forward.args, **forward.kwargs) if forward.computes else None
+        except BaseException as error:
+            forward.fail(error)
+            raise
+        return forward.finish(output)
 
     @torch.compiler.disable
-    def _begin(self, args: tuple[Any, ...], kwargs: Arguments) -> "_Run":
+    def _begin(self, args: tuple[Any, ...], kwargs: Arguments) -> "_Forward":
+        if self.is_removed:
+            return _Forward(list(args), kwargs, True, ExitStack(), lambda output: output)
         model, plan = self.model, self.plan
         arguments = bind(positional_names(model), args, kwargs)
-        call = pipeline_call.get()
-        if call is None or model not in call.models:
-            call = self._call_from_outside(arguments)
-        duty = call.guidance.assign(model, plan, arguments) if call.guidance else Duty(call.replica.everyone)
-        layout = Layout(duty.grid, call.guidance is not None, "" if torch.is_grad_enabled() else self.fp8)
-        patches = ExitStack()
-        is_divided = duty.computes and duty.grid.ranks.size > 1
-        if is_divided:
-            if plan.prepare is not None:
-                plan.prepare(model, arguments, layout)
-            apply_input_rules("", plan.inputs.get("", {}), positional_names(model), arguments, layout)
-            patches.enter_context(applied(plan_patches(model, plan, layout)))
-        output_rule = plan.outputs.get("") if is_divided else None
-        return _Run(*unbind(arguments, len(args)), duty, layout, output_rule, patches)
+        with ExitStack() as stack:
+            call = pipeline_call.get()
+            if call is None or model not in call.models:
+                call = self._call_from_outside(arguments, stack)
+            history = call.steps.count_forward(model, arguments) if call.steps else None
+            duty = Duty((call.replica if plan else ALONE).everyone)
+            if plan is not None and call.guidance is not None:
+                duty = call.guidance.assign(model, plan, arguments)
+            layout = Layout(duty.grid, duty.local_residuals, "" if torch.is_grad_enabled() else self.fp8, history)
+            run = Run(model, call.replica, duty, layout, self.weights)
+            if duty.computes:
+                gather = self._patch(call, run, arguments, stack)
+            elif self.weights is not None and call.guidance is not None:
+                call.guidance.keep_up = lambda: self._keep_up(call, run, arguments, len(args))
 
-    def _call_from_outside(self, arguments: Arguments) -> PipelineCall:
-        replica = current_replica()
+            def finish(output: Any) -> Any:
+                return duty.finish(gather(output) if duty.computes else output)
+
+            return _Forward(*unbind(arguments, len(args)), duty.computes, stack.pop_all(), finish)
+
+    def _patch(self, call: PipelineCall, run: Run, arguments: Arguments, stack: ExitStack) -> Callable[[Any], Any]:
+        """Patch the model until `stack` closes, and split `arguments`. Returns what makes the output whole."""
+        model, plan, layout = self.model, self.plan, run.layout
+        if self.weights is not None:
+            stack.enter_context(self.weights.fetching())
+        for feature in call.features:
+            stack.enter_context(feature(run))
+        if plan is None or layout.grid.ranks.size == 1:
+            return lambda output: output
+        if plan.prepare is not None:
+            plan.prepare(model, arguments, layout)
+        apply_input_rules("", plan.inputs.get("", {}), positional_names(model), arguments, layout)
+        stack.enter_context(applied(plan_patches(model, plan, layout)))
+        rule = plan.outputs.get("")
+        return lambda output: output if rule is None else apply_output_rule("", rule, output, layout)
+
+    def _keep_up(self, call: PipelineCall, run: Run, arguments: Arguments, positional: int) -> None:
+        """Run a forward that was left to the other half, which needs this half's weights for it."""
+        with ExitStack() as stack:
+            self._patch(call, run, arguments, stack)
+            args, kwargs = unbind(arguments, positional)
+            self.__wrapped__(*args, **kwargs)
+
+    def _call_from_outside(self, arguments: Arguments, stack: ExitStack) -> PipelineCall:
+        replica = ALONE if self.plan is None and self.weights is None else current_replica()
+        stack.enter_context(together(replica))
+        # Ranks that only share weights may have inputs of their own, but must be in the same model.
         check_agreement(
-            arguments,
-            replica.cpu_group,
+            {"model": type(self.model).__name__, **(arguments if self.plan else {})},
+            replica,
             "Give the model the same inputs on every rank of a replica. Seed the generator alike, "
             "or wrap the pipeline that calls it, which shares one random state.",
         )
-        check_plan(self.model, self.plan)
-        return PipelineCall((self.model,), replica, None)
+        if self.plan is not None:
+            check_plan(self.model, self.plan)
+        return PipelineCall((self.model,), replica)
 
 
 @dataclass
-class _Run:
+class _Forward:
     """One forward between its beginning and its end."""
 
     args: list[Any]
     kwargs: Arguments
-    duty: Duty
-    layout: Layout
-    output_rule: Any
-    patches: ExitStack
+    computes: bool
+    stack: ExitStack
+    make_result: Callable[[Any], Any]
 
     @torch.compiler.disable
-    def unpatch(self) -> None:
-        self.patches.close()
+    def fail(self, error: BaseException) -> None:
+        self.stack.__exit__(type(error), error, error.__traceback__)
 
     @torch.compiler.disable
     def finish(self, output: Any) -> Any:
-        if self.output_rule is not None:
-            output = apply_output_rule("", self.output_rule, output, self.layout)
-        return self.duty.finish(output)
+        with self.stack:
+            return self.make_result(output)

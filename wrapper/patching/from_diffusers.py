@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.patching.modules import find, positional_names
-from wrapper.patching.plan import LOCAL, Gather, Plan, Rule, Split
+from wrapper.patching.plan import LOCAL, Blocks, Gather, Plan, Rule, Split
 
 _REMEDY = "Write a plan for it and pass that to wrapper.parallelize(pipe, plan=...)."
 
@@ -43,7 +43,9 @@ def plan_from_diffusers(model: Any) -> Plan:
     else:
         divided = tuple(path.partition(".")[0] + "." for path in inputs if "hidden_states" in inputs[path])
     attention = {path: _attend if path.startswith(divided) else LOCAL for path in _attention_paths(model)}
-    return Plan(inputs=dict(inputs), outputs=outputs, attention=attention)
+    lists = [path.partition(".")[0] + ".*" for path, rule in attention.items() if rule is _attend and ".*." in path]
+    blocks = dict.fromkeys(lists, Blocks(("tokens",))) if len(set(lists)) == 1 else {}
+    return Plan(inputs=dict(inputs), outputs=outputs, attention=attention, blocks=blocks)
 
 
 def _attention_paths(model: nn.Module) -> list[str]:

@@ -4,22 +4,21 @@ Where a pipeline is known to make a guided step, each half of the ranks takes on
 an unguided step, a direct call or someone's own loop, both halves join the sequence split, and no rank is idle.
 """
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
 from wrapper.attention.call import as_autocast_would
 from wrapper.distributed.collectives import Group, all_gather, exchange
 from wrapper.distributed.groups import Grid, Replica
 from wrapper.patching.modules import positional_names
-from wrapper.patching.patches import applied
 from wrapper.patching.plan import Arguments, Batched, Plan, TwoCalls
+from wrapper.patching.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,9 @@ class Duty:
     """This rank's part in one forward."""
 
     grid: Grid
+    local_residuals: bool = False  # whether a ControlNet's divided output goes straight into the transformer
+    halves_batch: bool = False  # whether the other half of the ranks has the other half of this forward's batch
+    takes_turns: bool = False  # whether the other half runs another forward meanwhile
     computes: bool = True
     finish: Callable[[Any], Any] = lambda output: output  # from this rank's output, if any, to what the caller gets
 
@@ -34,38 +36,47 @@ class Duty:
 class Guidance:
     """Deals out the forwards of one call of a known pipeline."""
 
-    def __init__(self, pipe: Any, arguments: Arguments, replica: Replica) -> None:
-        self.pipe, self.arguments, self.replica = pipe, arguments, replica
+    def __init__(self, steps: Steps, replica: Replica) -> None:
+        self.steps, self.replica = steps, replica
         self.first: Tensor | None = None  # the first call's result, or its placeholder, until it has been exchanged
-        self.watch = ExitStack()  # the patch on the scheduler that lasts as long as `first`
+        self.keep_up: Callable[[], Any] | None = None  # what this half must still run, if no second call comes
+        steps.before_step = self._settle
 
     def assign(self, model: Any, plan: Plan, arguments: Arguments) -> Duty:
         """Decide this rank's duty. For a batched call this also cuts `arguments` down to this rank's half."""
-        if self.replica.cfg.size == 1:
-            return Duty(self.replica.everyone)
-        if isinstance(plan.guidance, Batched):
+        if self.replica.cfg.size > 1 and isinstance(plan.guidance, Batched):
             return self._halve_batch(plan.guidance, arguments)
-        if not is_guided(self.pipe, self.arguments):
+        if self.replica.cfg.size == 1 or not self.steps.is_guided():
+            return Duty(self.replica.everyone, local_residuals=True)
+        if not isinstance(plan.guidance, TwoCalls):  # A ControlNet, of whose result both branches need all.
             return Duty(self.replica.everyone)
-        if plan.guidance is None:  # A ControlNet: both branches use its result, divided as they are.
-            return Duty(self.replica.branch)
         return self._take_turn(model, plan.guidance, arguments)
 
     def _halve_batch(self, guidance: Batched, arguments: Arguments) -> Duty:
         cfg = self.replica.cfg
         half, odd = divmod(len(arguments[guidance.arguments[0]]), 2)
         if odd:
-            return Duty(self.replica.everyone)
-        for name in guidance.arguments:
-            if arguments.get(name) is not None:
-                arguments[name] = arguments[name][cfg.rank * half : (cfg.rank + 1) * half]
+            return Duty(self.replica.everyone, local_residuals=True)
+
+        def is_samples(value: Any) -> bool:
+            return guidance.lists and isinstance(value, list)
+
+        def take(value: Any) -> Any:
+            is_batch = is_samples(value) or (isinstance(value, Tensor) and value.shape[:1] == (2 * half,))
+            return value[cfg.rank * half : (cfg.rank + 1) * half] if is_batch else value
+
+        for name in arguments.keys() & guidance.arguments:
+            arguments[name] = tree_map(take, arguments[name], is_leaf=is_samples)
+
+        def join(samples: Any) -> Any:
+            if is_samples(samples):
+                return list(join(torch.stack(samples)))
+            return all_gather(samples, [half, half], cfg).wait()
 
         def finish(output: Any) -> Any:
-            is_list = isinstance(output[0], list)
-            samples = all_gather(torch.stack(output[0]) if is_list else output[0], [half, half], cfg).wait()
-            return _as_output(list(samples) if is_list else samples, arguments)
+            return tree_map_only((Tensor, list), join, output, is_leaf=is_samples) if guidance.gathers else output
 
-        return Duty(self.replica.branch, finish=finish) if guidance.gathers else Duty(self.replica.branch)
+        return Duty(self.replica.branch, local_residuals=True, halves_batch=True, finish=finish)
 
     def _take_turn(self, model: Any, guidance: TwoCalls, arguments: Arguments) -> Duty:
         """Half 0 runs the first call while half 1 passes it by with a placeholder and runs the second.
@@ -86,39 +97,20 @@ class Guidance:
                 )
             if turn == 0:
                 self.first = result
-                self.watch.enter_context(self._settling_before_step())
             else:
                 self._settle(result)
-            return _as_output(result, arguments)
+            return Transformer2DModelOutput(sample=result) if arguments.get("return_dict", True) else (result,)
 
-        return Duty(self.replica.branch, computes, finish)
+        return Duty(self.replica.branch, takes_turns=True, computes=computes, finish=finish)
 
-    @contextmanager
-    def _settling_before_step(self) -> Iterator[None]:
-        """If the prediction was wrong and no second call comes, the first result is due at the scheduler."""
-        step = self.pipe.scheduler.step
-
-        @functools.wraps(step)
-        def settle_and_step(*args: Any, **kwargs: Any) -> Any:
-            self._settle(None)
-            return step(*args, **kwargs)
-
-        with applied([(vars(self.pipe.scheduler), "step", settle_and_step)]):
-            yield
-
-    def _settle(self, second: Tensor | None) -> None:
-        first, self.first = self.first, None
-        self.watch.close()
-        assert first is not None
+    def _settle(self, second: Tensor | None = None) -> None:
+        """Swap results: after the second call or, if the prediction was wrong and none came, at the scheduler."""
+        first, keep_up, self.first, self.keep_up = self.first, self.keep_up, None, None
+        if first is None:
+            return
+        if second is None and keep_up is not None:
+            keep_up()
         _swap((first, first.new_empty(0) if second is None else second), self.replica.cfg)
-
-
-def is_guided(pipe: Any, arguments: Arguments) -> bool:
-    """Predict, by diffusers' two conventions, whether this step has a second call. Being wrong costs only time."""
-    if hasattr(pipe, "do_classifier_free_guidance"):
-        return bool(pipe.do_classifier_free_guidance)
-    has_negative = any(arguments.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))
-    return has_negative and arguments.get("true_cfg_scale", 1) > 1
 
 
 def _swap(results: tuple[Tensor, Tensor], cfg: Group) -> None:
@@ -127,7 +119,3 @@ def _swap(results: tuple[Tensor, Tensor], cfg: Group) -> None:
     send, receive = [0, 0], [0, 0]
     send[1 - cfg.rank], receive[1 - cfg.rank] = mine.numel(), theirs.numel()
     theirs.copy_(exchange(mine.flatten(), send, receive, cfg).wait().view(theirs.shape))
-
-
-def _as_output(sample: Any, arguments: Arguments) -> Any:
-    return Transformer2DModelOutput(sample=sample) if arguments.get("return_dict", True) else (sample,)

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import itertools
 from typing import Any
 
+import diffusers
 from torch import nn
 
 from wrapper.attention.processor import unusable_processor
@@ -13,14 +15,20 @@ from wrapper.patching.plan import LOCAL, Batched, Plan, Split
 
 # These decide from one rank's tokens whether to skip blocks, so ranks would disagree and hang.
 _UNSYNCHRONISED_CACHE_HOOKS = {"fbc_leader_block_hook": "first-block cache", "sea_cache_leader_block": "SeaCache"}
+_VERSION_HINT = (
+    f"If the plan is dit-wrapper's own, it does not fit diffusers {diffusers.__version__}: "
+    "upgrade dit-wrapper, or install a diffusers that its README lists."
+)
 
 
 def find(model: nn.Module, path: str) -> list[nn.Module]:
     """The modules at `path`. An empty list or an attribute that is None gives none, and a missing attribute raises."""
     modules: list[Any] = [model]
-    for step in path.split(".") if path else ():
+    for step, following in itertools.pairwise([*path.split("."), ""] if path else []):
         if step == "*":
             modules = [child for module in modules for child in module.children()]
+        elif step == "**":
+            modules = [child for module in modules for child in module.modules() if hasattr(child, following)]
         elif step == "-1":
             modules = [child for module in modules for child in list(module.children())[-1:]]
         else:
@@ -71,6 +79,8 @@ def check_plan(model: nn.Module, plan: Plan) -> None:
             _check_arguments(module, list(rules), f"inputs[{path!r}]")
     if isinstance(plan.guidance, Batched):
         _check_arguments(model, list(plan.guidance.arguments), "guidance")
+    _check_arguments(model, list(plan.reads), "reads")
+    check_blocks(model, plan)
     for path in plan.outputs:
         _find_entry(model, "outputs", path)
     output_rules = [
@@ -99,8 +109,15 @@ def check_plan(model: nn.Module, plan: Plan) -> None:
         for hook in _UNSYNCHRONISED_CACHE_HOOKS.keys() & getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
             raise ValueError(
                 f"diffusers' {_UNSYNCHRONISED_CACHE_HOOKS[hook]} decides from one rank's tokens, so the ranks would "
-                "skip different blocks and hang. Call disable_cache() on the transformer."
+                "skip different blocks and hang. Call disable_cache() on the transformer, and use "
+                "wrapper.enable_cache(pipe, wrapper.FirstBlockCache())."
             )
+
+
+def check_blocks(model: nn.Module, plan: Plan) -> None:
+    for path, blocks in plan.blocks.items():
+        for block in _find_entry(model, "blocks", path):
+            _check_arguments(block, [name for name in (*blocks.returns, blocks.mask) if name], f"blocks[{path!r}]")
 
 
 def _find_entry(model: nn.Module, section: str, path: str) -> list[nn.Module]:
@@ -108,7 +125,7 @@ def _find_entry(model: nn.Module, section: str, path: str) -> list[nn.Module]:
         return find(model, path)
     except AttributeError as error:
         raise ValueError(
-            f"The plan's {section}[{path!r}] names no module of {type(model).__name__}: {error}."
+            f"The plan's {section}[{path!r}] names no module of {type(model).__name__}: {error}. {_VERSION_HINT}"
         ) from None
 
 
@@ -119,5 +136,5 @@ def _check_arguments(module: nn.Module, names: list[str | int], entry: str) -> N
         if name not in known and name not in range(len(positional_names(module))):
             raise ValueError(
                 f"The plan's {entry} names the argument {name!r}, but {type(module).__name__}.forward takes "
-                f"{', '.join(positional_names(module))}."
+                f"{', '.join(positional_names(module))}. {_VERSION_HINT}"
             )

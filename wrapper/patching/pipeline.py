@@ -1,112 +1,82 @@
-"""Wrapping a pipeline, and undoing it."""
+"""Giving a pipeline features, running its calls, and undoing it all."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
-from diffusers import DiffusionPipeline
 from torch import nn
 
-from wrapper.distributed.agreement import check_agreement, share_random_state
-from wrapper.distributed.groups import current_replica
-from wrapper.patching.forward import ParallelForward, PipelineCall, pipeline_call
-from wrapper.patching.from_diffusers import plan_from_diffusers
+from wrapper.distributed.agreement import check_agreement, everyones, share_random_state
+from wrapper.distributed.faults import together
+from wrapper.distributed.groups import ALONE, Replica, current_replica
+from wrapper.patching.components import controlnets_of, denoisers_of, models_of
+from wrapper.patching.forward import ParallelForward, PipelineCall, Run, pipeline_call
 from wrapper.patching.guidance import Guidance
-from wrapper.patching.modules import check_plan
-from wrapper.patching.patches import uncompiled
-from wrapper.patching.plan import Plan
-from wrapper.patching.registry import registered_names, registered_plan
+from wrapper.patching.offload import OFFLOAD_METHODS, move_offloading, on_own_device
+from wrapper.patching.patches import Replacement
+from wrapper.patching.steps import Steps
 
 Pipeline = TypeVar("Pipeline")
+_Kind = TypeVar("_Kind", bound="Feature")
+
+# Within a user's callback. It often runs on one rank only, where nothing may wait for the others unasked.
+IN_CALLBACK = PipelineCall((), ALONE)
 
 
-def wrap(pipe: Pipeline, plan: Plan | None = None, family: tuple[type, ...] = (nn.Module,)) -> Pipeline:
-    """Wrap the pipeline's transformers, which must be of `family`, and its ControlNets. Everything is checked first."""
-    if not isinstance(pipe, DiffusionPipeline):
-        raise ValueError(
-            f"{type(pipe).__name__} is not a DiffusionPipeline. Pass the model's standard pipeline: "
-            "modular pipelines run guidance and denoising in their own way, and are not supported."
-        )
-    if plan is not None and not isinstance(plan, Plan):
-        raise TypeError(f"`plan` must be a wrapper.Plan, not a {type(plan).__name__}.")
-    transformers = transformers_of(pipe)
-    if not transformers:
-        raise ValueError(f"{type(pipe).__name__} has no transformer to divide. Wrap the pipeline that denoises.")
-    for model in transformers:
-        if not isinstance(model, family):
-            raise ValueError(
-                f"This parallelize_transformer takes {', '.join(member.__name__ for member in family)}, but the "
-                f"pipeline has a {type(model).__name__}. Use wrapper.parallelize(pipe), which picks the right one."
-            )
-    plans = {model: plan or _plan_of(model) or _fallback_plan(model) for model in transformers}
-    # A ControlNet with no plan runs whole on every rank.
-    plans |= {model: found for model in _controlnets_of(pipe) if (found := _plan_of(model))}
-    replica = current_replica()
-    for model, model_plan in plans.items():
-        check_plan(model, model_plan)
+class Feature:
+    """Something that was turned on for a pipeline. Its `repr` must be the same on every rank."""
 
-    if replica.everyone.ranks.size > 1:
-        for model, model_plan in plans.items():
-            forward = ParallelForward.of(model) or ParallelForward(model, model_plan)
-            forward.plan = model_plan
-            forward.install()
-        if not hasattr(pipe, "_stock_class"):
-            pipe.__class__ = _parallel_class(cast(Any, type(pipe)))
+    needs_ranks = True
+
+    def apply(self, pipe: Any) -> None:
+        """Check everything, and then patch. It runs again before each call, because models may have been replaced."""
+
+    def around(self, run: Run) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def end_call(self, replica: Replica) -> None:
+        pass
+
+    def remove(self) -> None:
+        pass
+
+
+def add_feature(pipe: Pipeline, feature: Feature) -> Pipeline:
+    feature.apply(pipe)
+    # A new dictionary, which a shallow copy of the pipeline does not share.
+    vars(pipe)["_features"] = {**_features(pipe), type(feature): feature}
+    stock: Any = getattr(pipe, "_stock_class", type(pipe))
+    pipe.__class__ = _parallel_class(stock)
+    if feature.needs_ranks:
+        move_offloading(pipe)
+    return pipe
+
+
+def feature_of(pipe: Any, kind: type[_Kind]) -> _Kind | None:
+    return _features(pipe).get(kind)
+
+
+def remove_feature(pipe: Pipeline, kind: type[Feature]) -> Pipeline:
+    vars(pipe)["_features"] = {other: feature for other, feature in _features(pipe).items() if other is not kind}
     return pipe
 
 
 def restore(pipe: Pipeline) -> Pipeline:
-    """Undo everything that wrapping did. Does nothing to a pipeline that is not wrapped."""
-    for forward in _forwards_of(pipe):
-        forward.remove()
+    """Undo everything that this package did to `pipe`. Sharded weights are gathered, so every rank must call it."""
+    for feature in vars(pipe).pop("_features", {}).values():
+        feature.remove()
+    for model in models_of(pipe).values():
+        for module in model.modules():
+            if replacement := Replacement.of(module):
+                replacement.remove()
     pipe.__class__ = getattr(pipe, "_stock_class", type(pipe))
     return pipe
 
 
-def enable_fp8_transfers(pipe: Pipeline, *, keys: bool = False) -> Pipeline:
-    """An approximation: send attention's queries, values and outputs as fp8, and with `keys` those too."""
-    if not _forwards_of(pipe) and current_replica().everyone.ranks.size > 1:
-        raise ValueError("This pipeline is not wrapped, so it sends nothing. Call wrapper.parallelize(pipe) first.")
-    for forward in _forwards_of(pipe):
-        forward.fp8 = "qkvo" if keys else "qvo"
-    return pipe
-
-
-def disable_fp8_transfers(pipe: Pipeline) -> Pipeline:
-    """Return to exact transfers."""
-    for forward in _forwards_of(pipe):
-        forward.fp8 = ""
-    return pipe
-
-
-def transformers_of(pipe: Any) -> list[nn.Module]:
-    models = [getattr(pipe, name, None) for name in ("transformer", "transformer_2")]
-    return [uncompiled(model) for model in models if model is not None]
-
-
-def _controlnets_of(pipe: Any) -> list[nn.Module]:
-    controlnet = getattr(pipe, "controlnet", None)
-    return [] if controlnet is None else [uncompiled(model) for model in getattr(controlnet, "nets", [controlnet])]
-
-
-def _forwards_of(pipe: Any) -> list[ParallelForward]:
-    models = dict.fromkeys(transformers_of(pipe) + _controlnets_of(pipe))
-    return [forward for model in models if (forward := ParallelForward.of(model))]
-
-
-def _plan_of(model: nn.Module) -> Plan | None:
-    forward = ParallelForward.of(model)
-    return forward.plan if forward else registered_plan(model)
-
-
-def _fallback_plan(model: nn.Module) -> Plan:
-    if getattr(model, "_cp_plan", None):
-        return plan_from_diffusers(model)
-    raise ValueError(
-        f"There is no plan for {type(model).__name__}. The supported models are {', '.join(registered_names())}, "
-        "their subclasses, and models with diffusers' `_cp_plan`. For another, pass plan= to wrapper.parallelize."
-    )
+def _features(pipe: Any) -> dict[type, Any]:
+    return vars(pipe).get("_features", {})
 
 
 @functools.cache
@@ -115,37 +85,61 @@ def _parallel_class(stock: Any) -> type:
 
     @functools.wraps(stock.__call__)
     def __call__(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-        return _call(pipe, stock.__call__, args, kwargs)
+        models = (*denoisers_of(pipe), *controlnets_of(pipe))
+        # The models may have been wrapped through another pipeline.
+        shared = [forward.plan or forward.weights for model in models if (forward := ParallelForward.of(model))]
+        needs_ranks = any(shared) or any(feature.needs_ranks for feature in _features(pipe).values())
+        replica = current_replica() if needs_ranks else ALONE
+        with together(replica):
+            bound = inspect.signature(stock.__call__).bind(pipe, *args, **kwargs)
+            bound.apply_defaults()
+            return _call(pipe, stock.__call__, bound, models, replica)
 
     members = {"__call__": __call__, "_stock_class": stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
+    members |= {name: on_own_device(getattr(stock, name)) for name in OFFLOAD_METHODS}
     return type(stock.__name__, (stock,), members)
 
 
-def _call(pipe: Any, stock_call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    replica = current_replica()
-    bound = inspect.signature(stock_call).bind(pipe, *args, **kwargs)
-    bound.apply_defaults()
-    arguments = dict(bound.arguments)
+def _call(
+    pipe: Any,
+    stock_call: Callable[..., Any],
+    bound: inspect.BoundArguments,
+    models: tuple[nn.Module, ...],
+    replica: Replica,
+) -> Any:
+    arguments, features = dict(bound.arguments), list(_features(pipe).values())
+    settings = {
+        "pipeline": type(pipe).__name__,
+        "scheduler": type(getattr(pipe, "scheduler", None)).__name__,
+        "features": sorted(map(repr, features)),
+        "fp8": [forward.fp8 for model in models if (forward := ParallelForward.of(model))],
+    }
     check_agreement(
-        {**arguments, "pipeline": type(pipe).__name__, "scheduler": type(getattr(pipe, "scheduler", None)).__name__},
-        replica.cpu_group,
+        arguments | settings,
+        replica,
         "Call the pipeline with the same arguments on every rank of a replica. "
         "To work on different prompts at once, use data_parallel_degree.",
     )
-    wrap(pipe)  # Models and processors may have been replaced since the last call.
-    share_random_state(replica.cpu_group)
+    for feature in features:
+        feature.apply(pipe)
+    share_random_state(replica)
 
-    models = (*transformers_of(pipe), *_controlnets_of(pipe))
-    guidance = Guidance(pipe, arguments, replica) if _is_known(stock_call, models) else None
-    if guidance is not None and arguments.get("callback_on_step_end") is not None:
-        bound.arguments["callback_on_step_end"] = _Callback(arguments["callback_on_step_end"])
-    token = pipeline_call.set(PipelineCall(models, replica, guidance))
+    steps = Steps(pipe, arguments)
+    guidance = Guidance(steps, replica) if _is_known(stock_call, models) else None
+    for name in ("callback_on_step_end", "callback"):
+        if arguments.get(name) is not None:
+            bound.arguments[name] = _Callback(arguments[name])
+    token = pipeline_call.set(PipelineCall(models, replica, steps, guidance, tuple(item.around for item in features)))
     try:
-        return stock_call(*bound.args, **bound.kwargs)
+        result = stock_call(*bound.args, **bound.kwargs)
     finally:
         pipeline_call.reset(token)
-        if guidance is not None:
-            guidance.watch.close()
+        steps.close()
+    steps.forget()
+    for feature in sorted(features, key=repr):
+        feature.end_call(replica)
+    everyones(None, replica)  # A rank may have failed after its last transfer.
+    return result
 
 
 def _is_known(stock_call: Callable[..., Any], models: tuple[nn.Module, ...]) -> bool:
@@ -153,10 +147,10 @@ def _is_known(stock_call: Callable[..., Any], models: tuple[nn.Module, ...]) -> 
     homes = {stock_call.__module__, stock_call.__module__.rpartition(".")[0]}
     for model in models:
         forward = ParallelForward.of(model)
-        # Some of diffusers' caches count calls, so each rank has to make all of them.
-        if forward is None or homes.isdisjoint(forward.plan.pipelines) or getattr(model, "is_cache_enabled", False):
+        if forward is None or forward.plan is None or homes.isdisjoint(forward.plan.pipelines):
             return False
-    return True
+    # Some of diffusers' caches count calls, so each rank has to make all of them.
+    return not any(getattr(model, "is_cache_enabled", False) for model in models)
 
 
 class _Callback:
@@ -173,7 +167,7 @@ class _Callback:
         return getattr(self._callback, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        token = pipeline_call.set(None)
+        token = pipeline_call.set(IN_CALLBACK)
         try:
             return self._callback(*args, **kwargs)
         finally:

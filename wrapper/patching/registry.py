@@ -1,5 +1,7 @@
 """Which plan a model gets."""
 
+import importlib
+
 from torch import nn
 
 from wrapper.patching.plan import Plan
@@ -22,3 +24,15 @@ def registered_plan(model: nn.Module) -> Plan | None:
 
 def registered_names() -> list[str]:
     return sorted(model_class.__name__ for model_class in _plans)
+
+
+def import_models(*modules: str) -> tuple[type, ...]:
+    """Import model files, and return the classes that they list as MODELS. The installed diffusers may lack some."""
+    models: list[type] = []
+    for module in modules:
+        try:
+            models += importlib.import_module(module).MODELS
+        except ImportError as error:
+            if not (error.name or "").startswith("diffusers"):
+                raise
+    return tuple(models)

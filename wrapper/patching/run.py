@@ -13,7 +13,7 @@ from torch import nn
 from wrapper.attention.processor import parallel_processor
 from wrapper.distributed.layout import Layout
 from wrapper.patching.modules import find, positional_names, processor_sites
-from wrapper.patching.patches import Patch, applied
+from wrapper.patching.patches import Call, Patch, applied, around, replacing_methods
 from wrapper.patching.plan import LOCAL, Arguments, Plan, Rule
 
 
@@ -21,10 +21,13 @@ def plan_patches(model: nn.Module, plan: Plan, layout: Layout) -> Iterator[Patch
     """Everything that makes the stock forward run on this rank's tokens, but for the rules on the model itself."""
     for path, rules in plan.inputs.items():
         for module in find(model, path) if path else ():
-            yield _patch_inputs(module, path, rules, layout)
+            yield around(module, partial(_with_inputs, path, rules, positional_names(module), layout))
     for path, rule in plan.outputs.items():
         for module in find(model, path) if path else ():
-            yield _patch_output(module, path, rule, layout)
+            yield around(module, partial(_with_output, path, rule, layout))
+    for layer_class, layer_rule in plan.layers.items():
+        for layer in (module for module in model.modules() if isinstance(module, layer_class)):
+            yield from replacing_methods(layer, layer_rule(layer, layout))
     sites = {}
     for path, attention_rule in plan.attention.items():
         for module in find(model, path) if attention_rule is not LOCAL else ():
@@ -66,30 +69,24 @@ def unbind(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]
     return [value for _, value in items[:positional]], dict(items[positional:])
 
 
-def _entry_point(module: nn.Module) -> str:
-    """Where to wrap a module: outside its compiled code, so that the first block of a list shares the others' graph."""
-    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+def _with_inputs(
+    path: str,
+    rules: Mapping[Any, Rule],
+    names: tuple[str, ...],
+    layout: Layout,
+    call: Call,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    arguments = bind(names, args, kwargs)
+    apply_input_rules(path, rules, names, arguments, layout)
+    positional, keywords = unbind(arguments, len(args))
+    return call(*positional, **keywords)
 
 
-def _patch_inputs(module: nn.Module, path: str, rules: Mapping[Any, Rule], layout: Layout) -> Patch:
-    call, names = getattr(module, _entry_point(module)), positional_names(module)
-
-    def with_inputs(*args: Any, **kwargs: Any) -> Any:
-        arguments = bind(names, args, kwargs)
-        apply_input_rules(path, rules, names, arguments, layout)
-        positional, keywords = unbind(arguments, len(args))
-        return call(*positional, **keywords)
-
-    return vars(module), _entry_point(module), with_inputs
-
-
-def _patch_output(module: nn.Module, path: str, rule: Rule | tuple[Rule, ...], layout: Layout) -> Patch:
-    call = getattr(module, _entry_point(module))
-
-    def with_output(*args: Any, **kwargs: Any) -> Any:
-        return apply_output_rule(path, rule, call(*args, **kwargs), layout)
-
-    return vars(module), _entry_point(module), with_output
+def _with_output(path: str, rule: Any, layout: Layout, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return apply_output_rule(path, rule, call(*args, **kwargs), layout)
 
 
 def _checkpoint(

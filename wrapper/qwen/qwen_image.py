@@ -3,9 +3,11 @@
 from typing import Any
 
 from diffusers import QwenImageControlNetModel, QwenImageTransformer2DModel
+from diffusers.models.autoencoders.autoencoder_kl_qwenimage import AutoencoderKLQwenImage, QwenImageAttentionBlock
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 
-from wrapper.patching.plan import Arguments, Attend, Gather, Plan, Residuals, Split, TwoCalls
+from wrapper.memory.vae import register_vae
+from wrapper.patching.plan import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls
 from wrapper.patching.registry import register_plan
 
 
@@ -32,6 +34,7 @@ PLAN = Plan(
     },
     outputs={**_ROPE, "": Gather("image")},
     attention=_ATTENTION,
+    blocks={"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))},
     guidance=TwoCalls(_output_shape),
     pipelines=("diffusers.pipelines.qwenimage",),
 )
@@ -43,5 +46,7 @@ CONTROLNET_PLAN = Plan(
     pipelines=PLAN.pipelines,
 )
 
+MODELS = (QwenImageTransformer2DModel,)
 register_plan(QwenImageTransformer2DModel, PLAN)
 register_plan(QwenImageControlNetModel, CONTROLNET_PLAN)
+register_vae(AutoencoderKLQwenImage, QwenImageAttentionBlock)

@@ -8,11 +8,13 @@ from math import prod
 from typing import Any
 
 from diffusers import QwenImage21Transformer2DModel
+from diffusers.models.autoencoders.autoencoder_kl_qwenimage21 import AutoencoderKLQwenImage21, QwenImage21AttentionBlock
 from torch import Tensor
 
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
-from wrapper.patching.plan import Arguments, Gather, Plan, Split, TwoCalls
+from wrapper.memory.vae import register_vae
+from wrapper.patching.plan import Arguments, Blocks, Gather, Plan, Split, TwoCalls
 from wrapper.patching.registry import register_plan
 
 _TOKENS_PER_IMAGE_SLOT = 4
@@ -48,6 +50,7 @@ _TARGET_MASK = {"target_token_mask": Split("prefix", "target", dim=0)}
 
 PLAN = Plan(
     prepare=_measure,
+    reads=("img_shapes", "img_mask", "kv_cache_mode"),
     inputs={
         "transformer_blocks.*": {
             "hidden_states": Split("prefix", "target"),
@@ -58,6 +61,7 @@ PLAN = Plan(
     },
     outputs={"": Gather("prefix", "target")},
     attention={"transformer_blocks.*.attn": _attend},
+    blocks={"transformer_blocks.*": Blocks(("prefix", "target"))},
     guidance=TwoCalls(_output_shape),
     pipelines=("diffusers.pipelines.qwenimage21",),
     refused_processors={
@@ -65,4 +69,6 @@ PLAN = Plan(
     },
 )
 
+MODELS = (QwenImage21Transformer2DModel,)
 register_plan(QwenImage21Transformer2DModel, PLAN)
+register_vae(AutoencoderKLQwenImage21, QwenImage21AttentionBlock)

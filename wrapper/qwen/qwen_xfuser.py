@@ -1,13 +1,14 @@
 """The entry point for Qwen-Image and Qwen-Image 2.1."""
 
-from diffusers import QwenImage21Transformer2DModel, QwenImageTransformer2DModel
-
-from wrapper.patching.pipeline import Pipeline, wrap
-from wrapper.qwen import qwen_image, qwen_image21  # noqa: F401 (they register their plans)
+from wrapper.patching.division import divide
+from wrapper.patching.pipeline import Pipeline
+from wrapper.patching.registry import import_models
 
 __all__ = ["parallelize_transformer"]
+
+MODELS = import_models("wrapper.qwen.qwen_image", "wrapper.qwen.qwen_image21")
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:
     """Make a Qwen-Image pipeline run on all ranks of this replica, in place."""
-    return wrap(pipe, family=(QwenImageTransformer2DModel, QwenImage21Transformer2DModel))
+    return divide(pipe, MODELS)

@@ -8,12 +8,15 @@ from math import prod
 from typing import Any
 
 from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
+from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanAttentionBlock
 from diffusers.models.transformers import transformer_wan, transformer_wan_animate
 from torch import Tensor
 
 from wrapper.distributed.layout import Layout
-from wrapper.patching.pipeline import Pipeline, wrap
-from wrapper.patching.plan import LOCAL, Arguments, Attend, Gather, Plan, Split, TwoCalls
+from wrapper.memory.vae import register_vae
+from wrapper.patching.division import divide
+from wrapper.patching.pipeline import Pipeline
+from wrapper.patching.plan import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
 from wrapper.patching.registry import register_plan
 
 __all__ = ["parallelize_transformer"]
@@ -51,6 +54,7 @@ PLAN = Plan(
     inputs={"": {"timestep": _split_timestep}, "blocks.*": {"hidden_states": _VIDEO}},
     outputs={"rope": _VIDEO, "proj_out": Gather("video")},
     attention={"blocks.*.attn1": _SELF_ATTENTION, "blocks.*.attn2": LOCAL},
+    blocks={"blocks.*": Blocks(("video",))},
     guidance=TwoCalls(_output_shape),
     pipelines=("diffusers.pipelines.wan",),
 )
@@ -61,11 +65,13 @@ VACE_PLAN = replace(
 )
 ANIMATE_PLAN = replace(PLAN, prepare=_split_every_frame, attention={**PLAN.attention, "face_adapter.*": LOCAL})
 
+MODELS = (WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel)
 register_plan(WanTransformer3DModel, PLAN)
 register_plan(WanVACETransformer3DModel, VACE_PLAN)
 register_plan(WanAnimateTransformer3DModel, ANIMATE_PLAN)
+register_vae(AutoencoderKLWan, WanAttentionBlock)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:
     """Make a Wan pipeline, with one expert or two, run on all ranks of this replica, in place."""
-    return wrap(pipe, family=(WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel))
+    return divide(pipe, MODELS)

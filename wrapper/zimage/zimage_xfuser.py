@@ -12,8 +12,9 @@ from diffusers.models.transformers import transformer_z_image
 from torch import Tensor
 
 from wrapper.distributed.layout import Layout
-from wrapper.patching.pipeline import Pipeline, wrap
-from wrapper.patching.plan import Arguments, Attend, Batched, Gather, Plan, Residuals, Split
+from wrapper.patching.division import divide
+from wrapper.patching.pipeline import Pipeline
+from wrapper.patching.plan import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split
 from wrapper.patching.registry import register_plan
 
 __all__ = ["parallelize_transformer"]
@@ -42,7 +43,8 @@ PLAN = Plan(
         "all_final_layer.*": Gather("joint"),
     },
     attention=_attention(_STAGES),
-    guidance=Batched("x", "t", "cap_feats", "siglip_feats", "image_noise_mask"),
+    guidance=Batched("x", "t", "cap_feats", "siglip_feats", "image_noise_mask", lists=True),
+    blocks={"layers.*": Blocks(("joint",), returns=("x",), mask="attn_mask")},
     pipelines=("diffusers.pipelines.z_image",),
 )
 
@@ -81,14 +83,15 @@ CONTROLNET_PLAN = Plan(
         "": Residuals(Gather("joint")),
     },
     attention=_attention(_CONTROL_STAGES),
-    guidance=Batched("x", "t", "cap_feats", "control_context", gathers=False),
+    guidance=Batched("x", "t", "cap_feats", "control_context", lists=True, gathers=False),
     pipelines=PLAN.pipelines,
 )
 
+MODELS = (ZImageTransformer2DModel,)
 register_plan(ZImageTransformer2DModel, PLAN)
 register_plan(ZImageControlNetModel, CONTROLNET_PLAN)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:
     """Make a Z-Image pipeline run on all ranks of this replica, in place."""
-    return wrap(pipe, family=(ZImageTransformer2DModel,))
+    return divide(pipe, MODELS)

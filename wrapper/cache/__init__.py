@@ -1,0 +1,1 @@
+"""Step caches: skipping blocks whose result has hardly changed since an earlier step."""

@@ -1,0 +1,121 @@
+"""One forward under a cache.
+
+A skipped block returns its inputs, and the last one of a span adds what the whole span is expected to add. The
+model's own loop still runs, so whatever it adds between blocks, such as a ControlNet's residuals, stays fresh.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wrapper.cache.settings import Policy
+from wrapper.cache.span import Span, Tensors
+from wrapper.distributed.collectives import Group, all_gather
+from wrapper.distributed.layout import History
+from wrapper.patching.forward import Run
+from wrapper.patching.modules import positional_names
+from wrapper.patching.patches import Call, Patch, around
+from wrapper.patching.plan import Arguments, Blocks
+from wrapper.patching.run import bind
+
+
+class Skipping:
+    def __init__(self, run: Run, history: History, blocks: list[tuple[nn.Module, Blocks]], policy: Policy) -> None:
+        self.run, self.history, self.blocks, self.policy = run, history, blocks, policy
+        self.middle = range(policy.first_blocks, len(blocks) - policy.last_blocks)
+        self.skipped = 0
+        self.probe: Tensors = {}
+        self.added: Tensors = {}
+        self.skips = self.partner_computes = False
+
+    def patches(self) -> Iterator[Patch]:
+        for index in range(self.middle.start if self.policy.block_by_block else 0, self.middle.stop):
+            yield around(self.blocks[index][0], partial(self._call, index))
+
+    def _call(self, index: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        block, kind = self.blocks[index]
+        arguments = bind(positional_names(block), args, kwargs)
+        main = positional_names(block)[0]
+        if index < self.middle.start:
+            output = call(*args, **kwargs)
+            change = _by_name(output, kind)[main] - arguments[main]
+            _accumulate(self.probe, kind, self._counted(change, kind, arguments))
+            return output
+
+        members = range(index, index + 1) if self.policy.block_by_block else self.middle
+        span, step = self.history.values.setdefault((Span, members), Span()), self.history.age
+        if index == members.start:
+            if self.policy.block_by_block:
+                self.probe = {kind: self._counted(arguments[main], kind, arguments).clone()}
+            self._decide(span)
+        if self.skips:
+            self._pass_by(block)
+            is_last = all(self.blocks[later][1] != kind for later in range(index + 1, members.stop))
+            streams = [arguments[name] for name in kind.returns]
+            for place, name in enumerate(kind.returns) if is_last else ():
+                streams[place] = (streams[place] + span.predict(step, (kind, name))).to(streams[place].dtype)
+            return tuple(streams) if len(streams) > 1 else streams[0]
+
+        output = call(*args, **kwargs)
+        for name, stream in _by_name(output, kind).items():
+            _accumulate(self.added, (kind, name), stream - arguments[name])
+        if index == members[-1]:
+            span.learn(step, self.probe, self.added, self.policy.order)
+            self.added = {}
+        return output
+
+    def _decide(self, span: Span) -> None:
+        run, threshold = self.run, self.policy.threshold
+        self.skips = span.may_skip(self.history.age, self.policy)
+        if self.skips and threshold is not None:
+            # Sums, not means, because shards are uneven. One batch has one verdict, however it is divided.
+            sums = [(_size(new - span.probe[kind]), _size(span.probe[kind])) for kind, new in self.probe.items()]
+            ranks = (run.replica.everyone if run.duty.halves_batch else run.layout.grid).ranks
+            change, size = _sum_over(ranks, torch.stack([torch.stack(pair) for pair in sums]).sum(0))
+            self.skips = change < threshold * size
+        span.skipped += self.skips
+        if run.weights is not None and run.duty.takes_turns:
+            computes = torch.tensor([not self.skips], dtype=torch.float32, device=next(run.model.parameters()).device)
+            self.partner_computes = _sum_over(run.replica.cfg, computes)[0] > 0
+
+    def _counted(self, tensor: Tensor, kind: Blocks, arguments: Arguments) -> Tensor:
+        """The tokens that this rank answers for, with padding set to zero."""
+        mask, layout = arguments.get(kind.mask), self.run.layout
+        if layout.grid.ranks.size > 1:
+            tokens, rank = layout.tokens(kind.segments), layout.grid.ranks.rank
+            tensor = tokens.keep_owned(tensor, 1, rank)
+            mask = None if mask is None else tokens.take_owned(mask, 1, rank)
+        return tensor if mask is None else tensor.masked_fill(~mask[..., None], 0)
+
+    def _pass_by(self, block: nn.Module) -> None:
+        self.skipped += 1
+        if self.partner_computes and self.run.weights is not None:
+            self.run.weights.pass_by(block)
+        # Group offloading moves several blocks with the first or the last of them, or moves the next in advance.
+        hook = getattr(getattr(block, "_diffusers_hook", None), "hooks", {}).get("group_offloading")
+        if hook is not None and (len(hook.group.modules) > 1 or hook.group.stream is not None):
+            hook.pre_forward(block)
+            hook.post_forward(block, None)
+
+
+def _by_name(output: Any, kind: Blocks) -> dict[str, Tensor]:
+    streams = [output] if isinstance(output, Tensor) else output
+    if len(streams) != len(kind.returns):
+        raise ValueError(f"The plan's blocks say that a block returns {kind.returns}, but it returns {len(streams)}.")
+    return dict(zip(kind.returns, streams, strict=True))
+
+
+def _accumulate(totals: Tensors, key: Any, tensor: Tensor) -> None:
+    totals[key] = totals[key].add_(tensor) if key in totals else tensor.float()
+
+
+def _size(tensor: Tensor) -> Tensor:
+    return tensor.abs().sum(dtype=torch.float32)
+
+
+def _sum_over(ranks: Group, values: Tensor) -> list[float]:
+    """Every rank adds the same numbers in the same order, which an all-reduce does not promise."""
+    return [sum(column) for column in all_gather(values[None], [1] * ranks.size, ranks).wait().T.tolist()]

@@ -1,0 +1,88 @@
+"""Reading one model's safetensors files, and of each sharded weight only this rank's rows."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from wrapper.distributed.groups import own_device
+
+_REMEDY = "Download or save the checkpoint again."
+
+
+def index_weights(folder: Path) -> dict[str, tuple[Path, list[int]]]:
+    """The file and shape of each weight in a model's folder. It reads only headers, and raises for a damaged file."""
+    stem = "model" if any(folder.glob("model*.safetensors*")) else "diffusion_pytorch_model"
+    files, index = [folder / f"{stem}.safetensors"], folder / f"{stem}.safetensors.index.json"
+    if index.exists():
+        files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    weights = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as opened:
+                weights |= {name: (file, opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise ValueError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
+    return weights
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
+
+
+def empty_model(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """The diffusers model that `folder` describes, with weights on the meta device in the dtypes they will have."""
+    config = read_json(folder / "config.json")
+    if config.get("quantization_config"):
+        raise ValueError(f"{folder} is quantised, and cannot be sharded. Load it with from_pretrained instead.")
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)  # As diffusers does, so that computed buffers come out the same.
+    try:
+        with accelerate.init_empty_weights(include_buffers=False):
+            model = model_class.from_config(config)
+    finally:
+        torch.set_default_dtype(default)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            is_kept = set(name.split(".")).intersection(model._keep_in_fp32_modules or ())
+            tensor.data = tensor.data.to(torch.float32 if is_kept else dtype)
+    return model.eval()
+
+
+def check_weights(model: Any, folder: Path) -> None:
+    weights, expected = index_weights(folder), model.state_dict()
+    files = ", ".join(sorted({str(file) for file, _ in weights.values()}))
+    for name, tensor in expected.items():
+        file, shape = weights.get(name, (files, None))
+        if shape != list(tensor.shape):
+            raise ValueError(
+                f"{file} does not match {folder / 'config.json'}: {name} should have the shape {list(tensor.shape)}, "
+                f"but {'is missing' if shape is None else f'has {shape}'}. {_REMEDY}"
+            )
+    for name in sorted(weights.keys() - expected.keys()):
+        if not any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
+            raise ValueError(f"{weights[name][0]} has {name}, for which its config.json has no place. {_REMEDY}")
+
+
+@torch.no_grad()
+def fill(model: nn.Module, folder: Path) -> None:
+    """Give a model on the meta device its weights, on this rank's device."""
+    weights, device = index_weights(folder), own_device()
+    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+    for name, tensor in model.state_dict().items():
+        # Opened anew each time: pages that were read count as this process's memory while the file is mapped.
+        with safe_open(weights[name][0], "pt") as opened:
+            if not isinstance(tensor, DTensor):
+                tensor.copy_(opened.get_tensor(name))
+            elif rows := len(tensor.to_local()):
+                first = tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size())
+                tensor.to_local().copy_(opened.get_slice(name)[first : first + rows])

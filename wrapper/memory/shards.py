@@ -1,0 +1,125 @@
+"""A model whose blocks' weights are spread over the ranks, with FSDP2.
+
+Every rank must gather the same blocks in the same order, or it is handed another block's weights without any error.
+FSDP2's own hooks gather only for a block that runs, and stand inside compiled code. So each block is sharded through
+a holder that is never called, and gathering is asked for here.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from wrapper.distributed.groups import current_replica, own_device
+from wrapper.patching.patches import Call, applied, around
+
+
+def block_lists(model: nn.Module) -> list[list[nn.Module]]:
+    """The outermost lists of modules. If some have attention processors then only those, which every forward runs."""
+
+    def outermost(module: nn.Module) -> Iterator[nn.ModuleList]:
+        for child in module.children():
+            yield from [child] if isinstance(child, nn.ModuleList) else outermost(child)
+
+    lists = list(outermost(model))
+    attending = [blocks for blocks in lists if any(hasattr(module, "processor") for module in blocks.modules())]
+    return [[block for block in blocks if list(block.parameters())] for blocks in attending or lists]
+
+
+def shardable(block: nn.Module) -> set[nn.Parameter]:
+    """FSDP2 takes one dtype for a block. The few norms and tables that are kept in another stay whole."""
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in block.parameters():
+        sizes[weight.dtype] += weight.numel()
+    return {weight for weight in block.parameters() if weight.dtype == sizes.most_common(1)[0][0] and weight.ndim}
+
+
+class Shards:
+    def __init__(self, model: nn.Module) -> None:
+        self.group = current_replica().device_group
+        assert self.group is not None
+        mesh = DeviceMesh.from_group(self.group, own_device().type)
+        self.model, self.lists = model, block_lists(model)
+        self.blocks = [block for blocks in self.lists for block in blocks]
+        self.following = {
+            block: after for blocks in self.lists for block, after in zip(blocks, blocks[1:], strict=False)
+        }
+        self.prefetch: tuple[nn.Module, Any] | None = None
+        for block in self.blocks:
+            if "_holder" not in vars(block):  # Two models may share a block.
+                # FSDP2 takes no container such as nn.ModuleList.
+                holder = nn.Module()
+                holder.block = block
+                fully_shard(holder, mesh=mesh, ignored_params=set(block.parameters()) - shardable(block))
+                vars(block)["_holder"] = holder
+        self.state = self._state()
+
+    def check(self) -> None:
+        name = type(self.model).__name__
+        if current_replica().device_group is not self.group:
+            raise RuntimeError(f"{name} was sharded over process groups that have ended. Load it again.")
+        if self._state() != self.state:
+            raise ValueError(f"{name} was moved or cast after its weights were sharded. Do that before sharding.")
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self.model.parameters()):
+            raise ValueError(f"Sharded weights are for inference. Call {name} under torch.no_grad().")
+
+    @contextmanager
+    def fetching(self) -> Iterator[None]:
+        self.check()
+        with applied(around(block, partial(self._run, block)) for block in self.blocks):
+            yield
+        self._drop_prefetch()
+
+    def pass_by(self, block: nn.Module) -> None:
+        self._run(block, lambda: None)
+
+    def make_whole(self) -> None:
+        self._drop_prefetch()
+        for block in self.blocks:
+            if vars(block).pop("_holder", None) is None:
+                continue
+            for module in block.modules():
+                for name, weight in module.named_parameters(recurse=False):
+                    if isinstance(weight, DTensor):
+                        module.register_parameter(
+                            name, nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
+                        )
+                # FSDP2 has left hooks here that put its own parameters back.
+                for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
+                    for key in [
+                        key for key, hook in hooks.items() if ".fsdp." in getattr(hook, "hook", hook).__module__
+                    ]:
+                        del hooks[key]
+
+    def _run(self, block: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self.prefetch is not None and self.prefetch[0] is not block:
+            self._drop_prefetch()
+        self.prefetch = None
+        # FSDP2 writes to its buffers in place, which inference mode's tensors would forbid outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            block._holder.unshard()
+            if (following := self.following.get(block)) is not None:
+                self.prefetch = following, following._holder.unshard(async_op=True)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            block._holder.reshard()
+
+    def _drop_prefetch(self) -> None:
+        if self.prefetch is not None:
+            (block, handle), self.prefetch = self.prefetch, None
+            with torch.inference_mode(False), torch.no_grad():
+                handle.wait()
+            block._holder.reshard()
+
+    def _state(self) -> list[tuple[torch.dtype, str]]:
+        shards = (weight for block in self.blocks for weight in block.parameters() if isinstance(weight, DTensor))
+        return [(shard.dtype, shard.to_local().device.type) for shard in itertools.islice(shards, 1)]

@@ -1,0 +1,35 @@
+"""Mochi. Its processor drops the padded text and attends once for each sample, so the text stays whole."""
+
+from diffusers import MochiTransformer3DModel
+from torch import Tensor
+
+from wrapper.attention.call import AttentionCall
+from wrapper.patching.division import divide
+from wrapper.patching.pipeline import Pipeline
+from wrapper.patching.plan import Batched, Blocks, Gather, Plan, Split
+from wrapper.patching.registry import register_plan
+
+__all__ = ["parallelize_transformer"]
+
+
+def _attend(call: AttentionCall) -> Tensor:
+    call.layout.define("text", call.key.shape[1] - call.layout.held("video"), whole=True)
+    return call.across("video", "text")
+
+
+PLAN = Plan(
+    inputs={"transformer_blocks.*": {"hidden_states": Split("video")}},
+    outputs={"rope": Split("video", dim=0), "proj_out": Gather("video")},
+    attention={"transformer_blocks.*.attn1": _attend},
+    blocks={"transformer_blocks.*": Blocks(("video",), returns=("hidden_states", "encoder_hidden_states"))},
+    guidance=Batched("hidden_states", "encoder_hidden_states", "timestep", "encoder_attention_mask"),
+    pipelines=("diffusers.pipelines.mochi",),
+)
+
+MODELS = (MochiTransformer3DModel,)
+register_plan(MochiTransformer3DModel, PLAN)
+
+
+def parallelize_transformer(pipe: Pipeline) -> Pipeline:
+    """Make a Mochi pipeline run on all ranks of this replica, in place."""
+    return divide(pipe, MODELS)

@@ -1,0 +1,1 @@
+"""Patch parallelism for the UNets of SDXL and Stable Diffusion."""

@@ -1,0 +1,44 @@
+"""Where a UNet's feature maps are cut into bands of rows."""
+
+from torch import Tensor
+
+from wrapper.distributed.collectives import Group, all_gather
+from wrapper.distributed.segments import share
+
+
+class Bands:
+    """One forward's bands, for maps (batch, channels, rows, columns) that are halved `halvings` times, rounding up.
+
+    The cuts are made in the smallest map, so that they fall between the same pixels at every size. Only the last band
+    can have an odd number of rows.
+    """
+
+    def __init__(self, height: int, width: int, halvings: int, ranks: Group) -> None:
+        self.sizes = [(-(-height // 2**level), -(-width // 2**level)) for level in range(halvings + 1)]
+        self.rows = self.sizes[-1][0]
+        # A map too small to give each rank a row, or to tell its levels apart, is computed whole by every rank.
+        self.ranks = ranks if self.rows >= ranks.size and width >= 2**halvings else ranks.neighbours(1)
+
+    def heights(self, height: int) -> list[int]:
+        """Each rank's rows of a map with `height` rows, which may also be a picture that is larger than the latent."""
+        levels = [rows for rows, _ in self.sizes]
+        unit = 2 ** (len(levels) - 1 - levels.index(height)) if height in levels else None
+        unit = unit or 2 ** (len(levels) - 1) * (height // levels[0])
+        shares = [share(self.rows, self.ranks.size, rank) for rank in range(self.ranks.size)]
+        return [min((start + size) * unit, height) - start * unit for start, size in shares]
+
+    def tokens(self, own: int) -> list[int]:
+        """Each rank's pixels in the map of which this rank has `own`."""
+        levels = [[rows * width for rows in self.heights(height)] for height, width in self.sizes]
+        return next(counts for counts in levels if counts[self.ranks.rank] == own)
+
+    def take(self, tensor: Tensor) -> Tensor:
+        if self.ranks.size == 1:
+            return tensor
+        return tensor.split(self.heights(tensor.shape[2]), 2)[self.ranks.rank].contiguous()
+
+    def gather(self, band: Tensor) -> Tensor:
+        if self.ranks.size == 1:
+            return band
+        heights = self.heights(next(height for height, width in self.sizes if width == band.shape[3]))
+        return all_gather(band.movedim(2, 0), heights, self.ranks).wait().movedim(0, 2).contiguous()

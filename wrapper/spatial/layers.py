@@ -1,0 +1,74 @@
+"""Layer rules for maps (batch, channels, ..., rows, columns) of which each rank has a band.
+
+A plan's `prepare` leaves them a Sharing in `layout.notes["sharing"]`. They replace methods beneath a layer's hooks
+and use the weights that it has at that moment, so LoRA, offloading and saving need no care.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wrapper.distributed.layout import Layout
+from wrapper.spatial.moments import local_moments, merge_moments, normalise
+from wrapper.spatial.sharing import Sharing
+
+# From this height on, computing a band's two edge rows again costs less than copying it next to its halos.
+_TALL_BAND = 48
+
+
+def convolution(layer: Any, layout: Layout) -> dict[str, Any]:
+    sharing = layout.notes["sharing"]
+    if sharing.ranks.size == 1 or layer.kernel_size[-2] == 1:
+        return {}
+    if (layer.kernel_size[-2], layer.dilation[-2], layer.padding_mode) != (3, 1, "zeros") or layer.padding[-2] > 1:
+        raise ValueError(f"Only zero-padded convolutions over one or three rows can be cut into bands, not {layer}.")
+    return {"_conv_forward": partial(_convolve if layer.padding[-2] else _convolve_padded, layer, sharing)}
+
+
+def _convolve(layer: Any, sharing: Sharing, band: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def between_halos(*rows: Tensor) -> Tensor:
+        padding = (*layer.padding[:-2], 0, layer.padding[-1])
+        function = torch.conv2d if band.ndim == 4 else torch.conv3d
+        return function(torch.cat(rows, -2), weight, bias, layer.stride, padding, layer.dilation, layer.groups)
+
+    halos = sharing.halos(band)
+    if band.shape[-2] < _TALL_BAND or layer.stride[-2] > 1:
+        above, below = halos()
+        return between_halos(above, band, below)
+    output = type(layer)._conv_forward(layer, band, weight, bias)
+    above, below = halos()
+    edges = between_halos(
+        torch.cat([torch.cat([above, band[..., :2, :]], -2), torch.cat([band[..., -2:, :], below], -2)])
+    )
+    output[..., :1, :], output[..., -1:, :] = edges.chunk(2)
+    return output
+
+
+def _convolve_padded(layer: Any, sharing: Sharing, padded: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The caller has added a row of zeros below and, unless the stride is 2, above. The halos go in their place."""
+    top = int(layer.stride[-2] == 1)
+    above, below = sharing.halos(padded[..., top:-1, :])()
+    padded[..., :top, :], padded[..., -1:, :] = above[..., :top, :], below
+    return type(layer)._conv_forward(layer, padded, weight, bias)
+
+
+def group_norm(layer: nn.GroupNorm, layout: Layout) -> dict[str, Any]:
+    sharing = layout.notes["sharing"]
+    return {"forward": partial(_normalise, layer, sharing)} if sharing.ranks.size > 1 else {}
+
+
+def _normalise(layer: nn.GroupNorm, sharing: Sharing, band: Tensor) -> Tensor:
+    fresh = local_moments(band, layer.num_groups)
+    everyones = sharing.from_all(fresh[None], [1] * sharing.ranks.size)
+    mean, variance = merge_moments(torch.cat(everyones))
+    if sharing.is_stale:  # The whole map's mean and mean square are taken to have moved as this band's have.
+        (_, own_mean, own_variance), (_, old_mean, old_variance) = fresh, everyones[sharing.ranks.rank][0]
+        square = variance + mean**2 + (own_variance + own_mean**2) - (old_variance + old_mean**2)
+        mean = mean + own_mean - old_mean
+        variance = torch.where(square > mean**2, square - mean**2, own_variance)
+    return normalise(band, mean, variance, layer)
+
+
+LAYERS: dict[type, Any] = {nn.Conv2d: convolution, nn.Conv3d: convolution, nn.GroupNorm: group_norm}

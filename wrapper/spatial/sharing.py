@@ -1,0 +1,50 @@
+"""Sharing between the ranks' bands of rows, freshly or from the step before."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from wrapper.distributed.collectives import Group, Transfer, exchange
+from wrapper.distributed.layout import History
+
+
+class Sharing:
+    """The transfers of one forward. With a `history` they are kept, and if `is_stale` those kept before are used."""
+
+    def __init__(self, ranks: Group, history: History | None = None, is_stale: bool = False) -> None:
+        self.ranks, self.history, self.is_stale = ranks, history, is_stale
+        self._count = 0
+
+    def from_all(self, mine: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        """Each rank's tensor, of `lengths[rank]` rows. If they are stale, then this rank's own is too."""
+        others = [length * (rank != self.ranks.rank) for rank, length in enumerate(lengths)]
+        sent = mine.expand(self.ranks.size - 1, *mine.shape).flatten(0, 1)
+        transfer = exchange(sent, [len(mine) * bool(length) for length in others], others, self.ranks)
+        transfer, mine = self._choose(transfer, mine)
+        return [part if len(part) else mine for part in transfer.wait().split(others)]
+
+    def halos(self, band: Tensor) -> Callable[[], list[Tensor]]:
+        """Start trading edges of (..., rows, columns). Call the result for the row above and the row below this band.
+
+        At the map's own edges these are zeros.
+        """
+        rank, rows = self.ranks.rank, band.movedim(-2, 0)
+        counts = [int(abs(peer - rank) == 1) for peer in range(self.ranks.size)]
+        above, below = sum(counts[:rank]), sum(counts[rank:])
+        edges = torch.cat([rows[:above], rows[len(rows) - below :]])
+        transfer, _ = self._choose(exchange(edges, counts, counts, self.ranks), edges)
+
+        def arrived() -> list[Tensor]:
+            halos = transfer.wait().split([above, below])
+            return [(halo if len(halo) else torch.zeros_like(rows[:1])).movedim(0, -2) for halo in halos]
+
+        return arrived
+
+    def _choose(self, transfer: Transfer, mine: Tensor) -> tuple[Transfer, Tensor]:
+        if self.history is None:
+            return transfer, mine
+        # Every step makes the same transfers in the same order.
+        place, self._count = self._count, self._count + 1
+        earlier, self.history.transfers[place] = self.history.transfers.get(place), (transfer, mine)
+        return earlier if self.is_stale and earlier is not None else (transfer, mine)
