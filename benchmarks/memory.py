@@ -1,21 +1,15 @@
 """Measures a rank's peak memory in a forward of one block, at the reference length and at ten times that."""
 
 import os
-import re
-from pathlib import Path
 
 import diffusers
 import torch
 
 import wrapper
-from benchmarks import saved, work
+from benchmarks import measures, saved, work
 from tests.ranks import Ranks
 
 MASKS = {"flux": "no mask", "qwen": "a mask over keys", "chroma": "Chroma's query x key mask"}
-
-
-def _megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 @torch.no_grad()
@@ -33,20 +27,16 @@ def peak(name, factor):
         arguments["attention_mask"] = torch.cat([is_text, torch.ones(1, 2048 * factor)], 1)
         del arguments["pooled_projections"]
     wrapper.parallelize(work.Holder(model))
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    idle = _megabytes("VmRSS")
-    model(**arguments)
-    return _megabytes("VmHWM") - idle
+    return measures.peak_megabytes(lambda: model(**arguments))
 
 
 def main():
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # The ranks then return freed tensors to the system at once.
+    os.environ.update(measures.PROMPT_FREEING)
     ranks = Ranks()
     for layout in ("U2", "R2"):
         for name, mask in MASKS.items():
-            _, short, long = (
-                max(ranks.run(layout, peak, name, factor)) for factor in (1, 1, 10)
-            )  # The first warms up.
+            ranks.run(layout, peak, name, 1)  # Warms up.
+            short, long = (max(ranks.run(layout, peak, name, factor)) for factor in (1, 10))
             print(f"{layout}, {mask}: {short:.0f} MB, and {long:.0f} MB at ten times the length")
             saved.update("memory", {f"{layout}, {mask}": [short, long]})
     ranks.close()

@@ -1,14 +1,11 @@
 """Times every contender on the same work, in interleaved rounds, and checks each result against the stock one."""
 
 import argparse
-import random
 import statistics
-import time
 
 import torch
-import torch.distributed as dist
 
-from benchmarks import saved, work
+from benchmarks import measures, saved, work
 from benchmarks.contenders import CONTENDERS
 from tests import ranks
 from tests.parity import distance
@@ -20,8 +17,6 @@ CASES = {
     for family in work.MODELS
 }
 CASES |= {f"{family} guided call": (family, True, "U") for family in ("qwen", "wan")}
-
-_prepared = {}  # in a rank process: what to run for each contender
 
 
 def prepare(contender, family, is_guided, layout, size):
@@ -40,21 +35,12 @@ def prepare(contender, family, is_guided, layout, size):
     try:
         degrees = ranks.degrees(layout)
         CONTENDERS[contender][0](pipe, degrees["ulysses_degree"], degrees["ring_degree"])
-        _prepared[contender] = run
+        measures.prepared[contender] = run
         return run()[0].float().cpu().numpy()
     except Exception as error:
         if CONTENDERS[contender][1] == "ours":
             raise
         return f"{type(error).__name__}: {error}"
-
-
-def seconds(contender):
-    dist.barrier()
-    start = time.perf_counter()
-    _prepared[contender]()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def measure(pools, case, contenders, rounds, rank_count=2, size="reference"):
@@ -70,16 +56,10 @@ def measure(pools, case, contenders, rounds, rank_count=2, size="reference"):
 
     outputs = {contender: on_ranks(contender, prepare, family, is_guided) for contender in contenders}
     results = {name: {"error": output[0]} for name, output in outputs.items() if isinstance(output[0], str)}
-    times = {contender: [] for contender in contenders if contender not in results}
-    for index in range(rounds):
-        for contender in random.Random(index).sample(list(times), len(times)):
-            times[contender].append(max(on_ranks(contender, seconds)))
-    for contender, timings in times.items():
-        results[contender] = {
-            "fractions": [limit / rank_count / timing for limit, timing in zip(times["stock"], timings, strict=True)],
-            "seconds": statistics.median(timings),
-            "distance": max(distance(output, outputs["stock"][0]) for output in outputs[contender]),
-        }
+    able = [contender for contender in contenders if contender not in results]
+    for contender, timed in measures.interleave(lambda name: on_ranks(name, measures.seconds), able, rounds).items():
+        errors = [distance(output, outputs["stock"][0]) for output in outputs[contender]]
+        results[contender] = timed | {"distance": max(errors)}
     return {contender: results[contender] for contender in contenders}
 
 

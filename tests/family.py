@@ -3,6 +3,7 @@
 import importlib
 import inspect
 
+import diffusers
 import pytest
 import torch
 
@@ -33,6 +34,7 @@ class FamilyTests:
     name: str
     unguided: dict  # the arguments that turn guidance off
     batch: dict  # those for several prompts of different lengths, with two results each
+    slack = 1.25  # the most that a rank's work may be, over an equal share
 
     def parity(self, ranks, layout, calls, **settings):
         return ranks.run(layout, parity, self.name, calls, parallelize_transformer(self.name), **settings)
@@ -40,11 +42,13 @@ class FamilyTests:
     @pytest.mark.parametrize("layout", LAYOUTS)
     def test_guidance_on_and_off_with_a_new_size_each_call(self, ranks, layout):
         calls = [{}, {**self.unguided, "grid": (5, 5)}, {"grid": (4, 4), "output_type": "pt"}]
-        assert_exact(self.parity(ranks, layout, calls), layout)
+        assert_exact(self.parity(ranks, layout, calls), layout, self.slack)
 
     @pytest.mark.parametrize("layout", LAYOUTS)
     def test_batch_of_padded_prompts(self, ranks, layout):
-        assert_exact(self.parity(ranks, layout, [self.batch, {**self.batch, **self.unguided}], heads=3), layout)
+        assert_exact(
+            self.parity(ranks, layout, [self.batch, {**self.batch, **self.unguided}], heads=3), layout, self.slack
+        )
 
     @pytest.mark.parametrize("layout", ["U3", "R3", "U4", "U2xR2", "C2xR2"])
     def test_fewer_tokens_and_heads_than_ranks(self, ranks, layout):
@@ -57,7 +61,7 @@ class FamilyTests:
 
     @pytest.mark.parametrize("layout", ["U4"])
     def test_heads_that_do_not_divide(self, ranks, layout):
-        assert_exact(self.parity(ranks, layout, [self.batch], heads=6), layout)
+        assert_exact(self.parity(ranks, layout, [self.batch], heads=6), layout, self.slack)
 
     @pytest.mark.parametrize("layout", ["U2", "R3", "U2xR2", "C2"])
     def test_bf16_is_as_close_to_fp32_as_the_stock_pipeline(self, ranks, layout):
@@ -73,7 +77,7 @@ class FamilyTests:
     def test_the_transformer_can_be_called_directly(self, ranks, layout):
         for distances, same_types, work in ranks.run(layout, _direct_call, self.name):
             assert max(distances) < TOLERANCE and same_types
-            assert work <= 1.25 / replica_size(layout)
+            assert work <= self.slack / replica_size(layout)
 
     @pytest.mark.parametrize("layout", ["U2", "C2", "D2xU2"])
     def test_without_a_generator_a_replica_shares_its_first_ranks_random_state(self, ranks, layout):
@@ -155,10 +159,10 @@ def _direct_call(name):
 
 
 def _unseeded(name):
-    from diffusers import FlowMatchEulerDiscreteScheduler
-
     pipe = build(name)
-    pipe.scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
+    if name == "cogvideox":
+        pipe.scheduler = diffusers.CogVideoXDPMScheduler(prediction_type="v_prediction")
     arguments = on_device(CASES[name].call_arguments(pipe, seed=None, num_inference_steps=3))
     ranks_per_replica = torch.distributed.get_world_size() // rank_process.world.replicas
     torch.manual_seed(rank_process.world.replica * ranks_per_replica)

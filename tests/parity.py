@@ -35,9 +35,10 @@ def counting_tokens(pipe):
 
     def count(module, args, kwargs):
         streams = [args[0] if args else kwargs["hidden_states"], kwargs.get("encoder_hidden_states")]
+        streams = streams[:1] if hasattr(pipe, "unet") else streams  # A UNet's text is only ever attended to.
         counts.append(sum(stream.shape[0] * stream.shape[1] for stream in streams if stream is not None))
 
-    models = [getattr(pipe, name, None) for name in ("transformer", "transformer_2", "controlnet")]
+    models = [getattr(pipe, name, None) for name in ("transformer", "transformer_2", "unet", "controlnet")]
     layers = {
         layer for model in models if model is not None for layer in model.modules() if hasattr(layer, "processor")
     }

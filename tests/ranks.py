@@ -12,6 +12,7 @@ import pytest
 LAYOUTS = ["U2", "U3", "R2", "R3", "U2xR2", "C2", "C2xU2", "D2xU2"]
 _DEGREES = {"U": "ulysses_degree", "R": "ring_degree", "C": "cfg_degree", "D": "data_parallel_degree"}
 _LONGEST_JOB_SECONDS = 600
+KILLED = "killed"  # the result of a rank whose process has ended
 
 world = None  # in a rank process, what wrapper.initialize returned
 
@@ -58,19 +59,20 @@ class Ranks:
     def run_uninitialised(self, count, function, *args, **kwargs):
         """The same on `count` ranks that have torchrun's variables, and no process group yet."""
         context = multiprocessing.get_context("spawn")
-        while len(self.workers) < count:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, len(self.workers)), daemon=True)
-            process.start()
-            theirs.close()
-            self.workers.append((process, ours))
+        for rank in range(max(count, len(self.workers))):
+            if rank == len(self.workers) or not self.workers[rank][0].is_alive():
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(theirs, rank), daemon=True)
+                process.start()
+                theirs.close()
+                self.workers[rank : rank + 1] = [(process, ours)]
         self.layout = None
         self._run(len(self.workers), _reset, (count, free_port()), {})
         return self._run(count, function, args, kwargs)
 
     def close(self, kill=False):
         for process, connection in self.workers:
-            process.terminate() if kill else connection.send(None)
+            process.terminate() if kill or not process.is_alive() else connection.send(None)
         for process, _ in self.workers:
             process.join(30)
             process.kill()
@@ -87,7 +89,10 @@ class Ranks:
                 self.close(kill=True)
                 raise AssertionError("Some ranks hang.\n" + "".join(failures[:1]))
             for connection in ready:
-                failure, results[connection] = connection.recv()
+                try:
+                    failure, results[connection] = connection.recv()
+                except EOFError:
+                    failure, results[connection], self.layout = None, KILLED, None
                 failures += [f"On rank {connections.index(connection)}:\n{failure}"] if failure else []
         if failures:
             self.layout = None

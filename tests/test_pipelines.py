@@ -9,14 +9,15 @@ import pytest
 import wrapper
 from tests.parity import assert_exact, error_of, parity
 from tests.ranks import LAYOUTS, some_of
-from tests.tiny import CASES, FAMILIES
+from tests.tiny import CASES, FAMILIES, unets
 
 INSTALLED = {name for name in dir(diffusers) if re.fullmatch(r"(Flux|Chroma|QwenImage|Wan|ZImage)\w*Pipeline", name)}
 # Animate 2 has only modular pipelines.
 REFUSED = {"FluxPriorReduxPipeline": "has no transformer"} | {
     name: "modular" for name in INSTALLED if "Modular" in name
 }
-VARIANTS = sorted(CASES.keys() - FAMILIES.keys())  # Each family has a module of its own for its plain pipeline.
+# Each family has a module of its own for its plain pipeline, and the UNets have one for all of theirs.
+VARIANTS = sorted(CASES.keys() - {*FAMILIES, "cogvideox", "mochi", *unets.CASES})
 TESTED = {
     next(base.__name__ for base in case.pipeline_class.__mro__ if base.__name__ in INSTALLED)
     for family in FAMILIES.values()
@@ -35,6 +36,7 @@ def test_parity(ranks, layout, name):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_parity_with_fewer_tokens_than_ranks_and_odd_heads(ranks, layout, name):
     calls = [{"grid": (1, 1)}] if not name.startswith(("qwen21", "ltx")) else [{"height": 32, "width": 32}]
+    calls = [{}] if name == "cogvideox-i2v" else calls  # Its learned positions fit one size.
     assert_exact(ranks.run(layout, parity, name, calls, heads=5))
 
 

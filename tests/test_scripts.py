@@ -17,13 +17,14 @@ from tests.ranks import free_port
 from tests.tiny import CASES, FAMILIES
 
 ROOT = Path(__file__).parents[1]
+FRAMES = {"wan": 5, "cogvideox": 9, "mochi": 7}
 
 
 def script_arguments(name, folder, output):
     arguments = ["--model", folder, "--output", output, "--prompt", "a fox", "--negative-prompt", "dull"]
     arguments += ["--height", 80, "--width", 48, "--steps", 2]
     arguments += ["--true-cfg-scale" if name in ("flux", "qwen") else "--guidance-scale", 3]
-    return [str(item) for item in arguments + (["--frames", 5] if name == "wan" else [])]
+    return [str(item) for item in arguments + (["--frames", FRAMES[name]] if name in FRAMES else [])]
 
 
 def run_script(name, arguments):
@@ -38,13 +39,14 @@ def pixels(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "cogvideox", "mochi", "sdxl"])
 def test_a_script_saves_on_two_ranks_what_it_saves_on_one(ranks, name, tmp_path):
-    CASES[name].build().save_pretrained(tmp_path / "model")
-    one, two = (tmp_path / f"{count}.{'mp4' if name == 'wan' else 'png'}" for count in (1, 2))
+    settings = {"max_text_seq_length": 226} if name == "cogvideox" else {}
+    CASES[name].build(**settings).save_pretrained(tmp_path / "model")
+    one, two = (tmp_path / f"{count}.{'mp4' if name in FRAMES else 'png'}" for count in (1, 2))
     ranks.run_uninitialised(1, run_script, name, script_arguments(name, tmp_path / "model", one))
     ranks.run_uninitialised(2, run_script, name, [*script_arguments(name, tmp_path / "model", two), "--cfg-degree=2"])
-    assert pixels(two).shape == ((5, 80, 48, 3) if name == "wan" else (80, 48, 3))
+    assert pixels(two).shape == ((FRAMES[name], 80, 48, 3) if name in FRAMES else (80, 48, 3))
     assert pixels(two).std() > 1
     # The scripts run in bf16, where only the split of guidance can be asked to match to a level or so.
     assert np.abs(pixels(two).astype(int) - pixels(one)).mean() < 1
@@ -79,7 +81,7 @@ def test_installed_outside_the_checkout(source, tmp_path):
             run("git", *command, cwd=copy)
         target = f"git+{copy.as_uri()}"
     run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, target)
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"wrapper"}
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"wrapper", "bin"}
     assert run(sys.executable, "-c", "import wrapper; print(wrapper.__file__)", PYTHONPATH=str(site)).startswith(
         str(site)
     )

@@ -28,7 +28,7 @@ def _world():
 
 
 def test_with_no_degrees_all_ranks_divide_the_sequence(ranks):
-    assert [degrees["ulysses_degree"] for degrees in ranks.run_uninitialised(3, _default_degrees)] == [3, 3, 3]
+    assert [degrees.ulysses_degree for degrees in ranks.run_uninitialised(3, _default_degrees)] == [3, 3, 3]
 
 
 def _default_degrees():

@@ -19,10 +19,6 @@ def _shape(heads, **changes):
 
 
 def flux1(heads=4, in_channels=16, controlnets=0, **controlnet):
-    clip = CLIPTextConfig(
-        vocab_size=128, hidden_size=WIDTH, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2,
-        bos_token_id=0, eos_token_id=1, pad_token_id=0,
-    )  # fmt: skip
     nets = [
         diffusers.FluxControlNetModel(**_shape(heads, pooled_projection_dim=WIDTH, **controlnet))
         for _ in range(controlnets)
@@ -33,7 +29,7 @@ def flux1(heads=4, in_channels=16, controlnets=0, **controlnet):
         "controlnet": nets[0] if controlnets == 1 else diffusers.FluxMultiControlNetModel(nets),
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(),
         "vae": parts.image_vae(),
-        "text_encoder": CLIPTextModel(clip),
+        "text_encoder": CLIPTextModel(CLIPTextConfig(**parts.CLIP)),
         "text_encoder_2": parts.t5_encoder(),
         "tokenizer": parts.tokenizer(),
         "tokenizer_2": parts.tokenizer(),

@@ -100,6 +100,10 @@ def t5_encoder(config_class=T5Config, model_class=T5EncoderModel):
     return model_class(config_class(vocab_size=128, d_model=WIDTH, d_kv=8, d_ff=16, num_layers=1, num_heads=2))
 
 
+CLIP = {
+    "vocab_size": 128, "hidden_size": WIDTH, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2,
+    "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0,
+}  # fmt: skip
 LANGUAGE_MODEL = {
     "vocab_size": 128,
     "hidden_size": WIDTH,

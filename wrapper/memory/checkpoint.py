@@ -22,7 +22,7 @@ def index_weights(folder: Path) -> dict[str, tuple[Path, list[int]]]:
     files, index = [folder / f"{stem}.safetensors"], folder / f"{stem}.safetensors.index.json"
     if index.exists():
         files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-    weights = {}
+    weights: dict[str, tuple[Path, list[int]]] = {}
     for file in files:
         try:
             with safe_open(file, "pt") as opened:
@@ -43,7 +43,7 @@ def empty_model(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
     """The diffusers model that `folder` describes, with weights on the meta device in the dtypes they will have."""
     config = read_json(folder / "config.json")
     if config.get("quantization_config"):
-        raise ValueError(f"{folder} is quantised, and cannot be sharded. Load it with from_pretrained instead.")
+        raise ValueError(f"{folder / 'config.json'} is of a quantised model. Load it unsharded, with from_pretrained.")
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)  # As diffusers does, so that computed buffers come out the same.
     try:
@@ -60,9 +60,8 @@ def empty_model(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
 
 def check_weights(model: Any, folder: Path) -> None:
     weights, expected = index_weights(folder), model.state_dict()
-    files = ", ".join(sorted({str(file) for file, _ in weights.values()}))
     for name, tensor in expected.items():
-        file, shape = weights.get(name, (files, None))
+        file, shape = weights.get(name) or (_files(folder), None)
         if shape != list(tensor.shape):
             raise ValueError(
                 f"{file} does not match {folder / 'config.json'}: {name} should have the shape {list(tensor.shape)}, "
@@ -86,3 +85,17 @@ def fill(model: nn.Module, folder: Path) -> None:
             elif rows := len(tensor.to_local()):
                 first = tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size())
                 tensor.to_local().copy_(opened.get_slice(name)[first : first + rows])
+
+
+def load_whole(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
+    """The model's own loader, which would make up missing weights with only a warning."""
+    model, report = model_class.from_pretrained(
+        folder, torch_dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    for name in (*report["missing_keys"], *report["mismatched_keys"]):
+        raise ValueError(f"{_files(folder)} does not match {folder / 'config.json'} at {name}. {_REMEDY}")
+    return model
+
+
+def _files(folder: Path) -> str:
+    return ", ".join(sorted({str(file) for file, _ in index_weights(folder).values()}))

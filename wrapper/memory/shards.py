@@ -22,7 +22,7 @@ from wrapper.distributed.groups import current_replica, own_device
 from wrapper.patching.patches import Call, applied, around
 
 
-def block_lists(model: nn.Module) -> list[list[nn.Module]]:
+def block_lists(model: nn.Module) -> list[list[Any]]:
     """The outermost lists of modules. If some have attention processors then only those, which every forward runs."""
 
     def outermost(module: nn.Module) -> Iterator[nn.ModuleList]:
@@ -42,31 +42,38 @@ def shardable(block: nn.Module) -> set[nn.Parameter]:
     return {weight for weight in block.parameters() if weight.dtype == sizes.most_common(1)[0][0] and weight.ndim}
 
 
+def weights_per_rank(model: nn.Module, ranks: int) -> int:
+    """How many of a model's weights a rank keeps between forwards, when it is sharded over `ranks` ranks."""
+    sharded = {weight for blocks in block_lists(model) for block in blocks for weight in shardable(block)}
+    return sum(weight[: -(-len(weight) // ranks)].numel() for weight in sharded) + sum(
+        weight.numel() for weight in set(model.parameters()) - sharded
+    )
+
+
 class Shards:
     def __init__(self, model: nn.Module) -> None:
         self.group = current_replica().device_group
         assert self.group is not None
         mesh = DeviceMesh.from_group(self.group, own_device().type)
-        self.model, self.lists = model, block_lists(model)
-        self.blocks = [block for blocks in self.lists for block in blocks]
-        self.following = {
-            block: after for blocks in self.lists for block, after in zip(blocks, blocks[1:], strict=False)
-        }
-        self.prefetch: tuple[nn.Module, Any] | None = None
+        lists = block_lists(model)
+        self.model, self.blocks = model, [block for blocks in lists for block in blocks]
+        if not self.blocks:
+            raise ValueError(f"{type(model).__name__} has no list of blocks to shard. Leave it unsharded.")
+        self.following = dict(pair for blocks in lists for pair in itertools.pairwise(blocks))
+        self.prefetch: tuple[Any, Any] | None = None  # a block, and the handle of its gather
         for block in self.blocks:
             if "_holder" not in vars(block):  # Two models may share a block.
-                # FSDP2 takes no container such as nn.ModuleList.
                 holder = nn.Module()
                 holder.block = block
                 fully_shard(holder, mesh=mesh, ignored_params=set(block.parameters()) - shardable(block))
                 vars(block)["_holder"] = holder
-        self.state = self._state()
+        self.dtype = self._first_shard().dtype
 
     def check(self) -> None:
         name = type(self.model).__name__
         if current_replica().device_group is not self.group:
             raise RuntimeError(f"{name} was sharded over process groups that have ended. Load it again.")
-        if self._state() != self.state:
+        if (self._first_shard().dtype, self._first_shard().device.type) != (self.dtype, own_device().type):
             raise ValueError(f"{name} was moved or cast after its weights were sharded. Do that before sharding.")
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in self.model.parameters()):
             raise ValueError(f"Sharded weights are for inference. Call {name} under torch.no_grad().")
@@ -81,6 +88,7 @@ class Shards:
     def pass_by(self, block: nn.Module) -> None:
         self._run(block, lambda: None)
 
+    @torch.no_grad()
     def make_whole(self) -> None:
         self._drop_prefetch()
         for block in self.blocks:
@@ -89,15 +97,12 @@ class Shards:
             for module in block.modules():
                 for name, weight in module.named_parameters(recurse=False):
                     if isinstance(weight, DTensor):
-                        module.register_parameter(
-                            name, nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
-                        )
+                        module.register_parameter(name, nn.Parameter(weight.full_tensor(), weight.requires_grad))
                 # FSDP2 has left hooks here that put its own parameters back.
                 for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
-                    for key in [
-                        key for key, hook in hooks.items() if ".fsdp." in getattr(hook, "hook", hook).__module__
-                    ]:
-                        del hooks[key]
+                    for key, hook in list(hooks.items()):
+                        if ".fsdp." in getattr(hook, "hook", hook).__module__:
+                            del hooks[key]
 
     def _run(self, block: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.prefetch is not None and self.prefetch[0] is not block:
@@ -120,6 +125,5 @@ class Shards:
                 handle.wait()
             block._holder.reshard()
 
-    def _state(self) -> list[tuple[torch.dtype, str]]:
-        shards = (weight for block in self.blocks for weight in block.parameters() if isinstance(weight, DTensor))
-        return [(shard.dtype, shard.to_local().device.type) for shard in itertools.islice(shards, 1)]
+    def _first_shard(self) -> torch.Tensor:
+        return next(weight for weight in self.blocks[0].parameters() if isinstance(weight, DTensor)).to_local()

@@ -56,9 +56,10 @@ class _Bands(Feature):
         vae = uncompiled(getattr(pipe, "vae", None))
         plan = next((_plans[base] for base in type(vae).__mro__ if base in _plans), None)
         if plan is None:
+            known = ", ".join(vae_class.__name__ for vae_class in _plans)
             raise ValueError(
-                f"This pipeline's VAE is {type(vae).__name__}, and only {', '.join(known.__name__ for known in _plans)} "
-                "can be divided. To decode with less memory, use its enable_tiling()."
+                f"This pipeline's VAE is {type(vae).__name__}, and only {known} can be divided. "
+                "To decode with less memory, use its enable_tiling()."
             )
         halves = [uncompiled(half) for half in (vae.encoder, vae.decoder) if half is not None]
         for half in halves:

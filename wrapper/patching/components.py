@@ -18,7 +18,7 @@ def check_is_pipeline(pipe: Any) -> None:
         )
 
 
-def denoisers_of(pipe: Any) -> list[nn.Module]:
+def denoisers_of(pipe: Any) -> list[Any]:
     return [uncompiled(model) for name in DENOISERS if (model := getattr(pipe, name, None)) is not None]
 
 
@@ -29,7 +29,7 @@ def required_denoisers(pipe: Any) -> list[nn.Module]:
     return denoisers_of(pipe)
 
 
-def controlnets_of(pipe: Any) -> list[nn.Module]:
+def controlnets_of(pipe: Any) -> list[Any]:
     controlnet = getattr(pipe, "controlnet", None)
     return [] if controlnet is None else [uncompiled(model) for model in getattr(controlnet, "nets", [controlnet])]
 

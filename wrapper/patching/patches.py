@@ -54,7 +54,7 @@ def replacing_methods(module: nn.Module, methods: dict[str, Call]) -> Iterator[P
             yield vars(holder), attribute, method
 
 
-def uncompiled(module: nn.Module) -> Any:
+def uncompiled(module: Any) -> Any:
     """The module inside what `torch.compile(module)` returned."""
     return getattr(module, "_orig_mod", module)
 

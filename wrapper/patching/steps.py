@@ -30,11 +30,13 @@ class Steps:
         self._histories: dict[tuple[nn.Module, int], tuple[Any, History]] = {}
 
     def is_guided(self) -> bool:
-        """Predict, by diffusers' two conventions, whether this step is guided. Being wrong costs only time."""
+        """Predict, by diffusers' conventions, whether this step is guided. Being wrong costs only time."""
         if hasattr(self.pipe, "do_classifier_free_guidance"):
             return bool(self.pipe.do_classifier_free_guidance)
+        if "true_cfg_scale" not in self.arguments:
+            return "negative_prompt" in self.arguments and (self.arguments.get("guidance_scale") or 0) > 1
         negatives = (self.arguments.get(name) for name in ("negative_prompt", "negative_prompt_embeds"))
-        return any(negative is not None for negative in negatives) and self.arguments.get("true_cfg_scale", 1) > 1
+        return any(negative is not None for negative in negatives) and self.arguments["true_cfg_scale"] > 1
 
     def count_forward(self, model: nn.Module, arguments: Arguments) -> History | None:
         """The history of this forward's branch.

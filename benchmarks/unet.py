@@ -1,0 +1,73 @@
+"""Times a mid-size UNet's steps on two ranks, with guidance off so that the latent is cut into bands."""
+
+import argparse
+import time
+
+import diffusers
+import torch
+
+from benchmarks import measures, saved
+from tests.parity import distance
+from tests.ranks import Ranks
+from tests.tiny.parts import noise
+from wrapper.sdxl.sdxl_xfuser import MODES, parallelize_unet
+
+# SDXL's three levels at two fifths of their width, with 2 and 4 transformer layers where it has 2 and 10.
+CONFIG = {
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "block_out_channels": (128, 256, 512), "attention_head_dim": (2, 4, 8), "transformer_layers_per_block": (1, 2, 4),
+    "cross_attention_dim": 512, "use_linear_projection": True, "sample_size": 128,
+}  # fmt: skip
+_pipes = {}
+
+
+def _call(contender, steps, side, callback=None):
+    arguments = {"prompt_embeds": noise(1, 77, 512), "latents": noise(1, 4, side, side), "guidance_scale": 1.0}
+    return _pipes[contender](
+        **arguments, num_inference_steps=steps, output_type="latent", callback_on_step_end=callback
+    )[0]
+
+
+def prepare():
+    """Each mode's distance from the stock result after 25 steps, with the default warm-up, on a small latent."""
+    for contender in ("stock", *MODES):
+        torch.manual_seed(0)
+        unet, scheduler = (
+            diffusers.UNet2DConditionModel(**CONFIG).eval(),
+            diffusers.EulerDiscreteScheduler(steps_offset=1),
+        )
+        pipe = _pipes[contender] = diffusers.StableDiffusionPipeline(
+            *[None] * 3, unet, scheduler, None, None, None, False
+        )
+        pipe.set_progress_bar_config(disable=True)
+    stock, distances = _call("stock", 25, 32), {}
+    for mode in MODES:
+        parallelize_unet(_pipes[mode], mode)
+        distances[mode] = distance(_call(mode, 25, 32), stock)
+        parallelize_unet(_pipes[mode], mode, warmup_steps=1)
+    return distances
+
+
+def seconds_per_step(contender):
+    """Of a 1024 x 1024 picture, without the warm-up. What it leaves in flight is counted."""
+    ends = []
+    _call(contender, 3, 128, lambda pipe, step, timestep, tensors: ends.append(time.perf_counter()) or tensors)
+    return (time.perf_counter() - ends[0]) / 2
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--link", choices=["loopback", "slow"], required=True, help="what to file the results under")
+    parser.add_argument("--rounds", type=int, default=5)
+    options, ranks = parser.parse_args(), Ranks()
+    distances = ranks.run("U2", prepare)[0]
+    times = measures.interleave(lambda name: ranks.run("U2", seconds_per_step, name), ("stock", *MODES), options.rounds)
+    ranks.close()
+    results = {mode: times[mode] | {"distance": distances[mode]} for mode in MODES}
+    print(results)
+    saved.update("unet", {options.link: results})
+
+
+if __name__ == "__main__":
+    main()

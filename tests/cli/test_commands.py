@@ -1,0 +1,234 @@
+"""The commands on tiny pipelines saved to disk, in ranks that have torchrun's variables."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import signal
+from pathlib import Path
+from unittest.mock import patch
+
+import av
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import wrapper
+from tests.patching.test_changes import _lora_weights
+from tests.test_scripts import pixels
+from tests.tiny import CASES
+from tests.tiny.parts import half_mask, picture
+from wrapper.cli import media
+from wrapper.cli.main import main
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The words that name a tiny model and a small size."""
+    root = tmp_path_factory.mktemp("models")
+
+    def words(name):
+        if not (root / name).exists():
+            CASES[name].build().save_pretrained(root / name)
+        size = ["--height", 80, "--width", 48, "--num_inference_steps", 3, "--dtype", "float32"]
+        size += ["--max_sequence_length", 8] * (not name.startswith("sd"))
+        return ["--model", root / name, *size, *["--num_frames", 5] * (name in ("wan", "cogvideox"))]
+
+    return words
+
+
+def command(*words):
+    """The exit status, and what was printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as screen, contextlib.redirect_stderr(screen):
+        return main([str(word) for word in words]), screen.getvalue()
+
+
+def generate(ranks, count, folder, *words):
+    """The results in the folder, and what each rank printed."""
+    statuses, screens = zip(*ranks.run_uninitialised(count, command, *words, "--output_directory", folder), strict=True)
+    assert set(statuses) == {0}, screens
+    return sorted(folder.glob("0*")), screens
+
+
+def assert_same(results, expected):
+    assert [path.name for path in results] == [path.name for path in expected] != []
+    for actual, stock in zip(results, expected, strict=True):
+        assert np.abs(pixels(actual).astype(int) - pixels(stock)).mean() < 0.3  # A level may round the other way.
+
+
+def test_a_prompt_file_gives_the_stock_results_in_any_layout_and_resumes(ranks, saved, tmp_path):
+    texts = ["a cat", "../../$(touch x)", "a cat", "an ox", "fox"]
+    (tmp_path / "prompts.txt").write_text("\n".join(texts))
+    words = [*saved("flux"), "--dataset_path", tmp_path / "prompts.txt"]
+    alone, _ = generate(ranks, 1, tmp_path / "one", *words)
+    arguments = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_length": 8}
+    stock = CASES["flux"].build()("a cat", **arguments, generator=torch.Generator().manual_seed(43)).images[0]
+    assert np.abs(pixels(alone[2]).astype(int) - np.asarray(stock)).max() <= 1
+
+    results, screens = generate(ranks, 4, tmp_path / "four", *words, "--data_parallel_degree", 2)
+    assert_same(results, alone)
+    assert "Layout: Ulysses 2 x data 2\n" in screens[0] and "5.0/5" in screens[0]
+    assert not any("%|" in screen or "Layout" in screen for screen in screens[1:])
+    assert list(json.loads((tmp_path / "four/timings.json").read_text())["seconds"]).count(results[3].stem) == 1
+
+    results[1].unlink()
+    (tmp_path / "prompts.txt").write_text("\n".join([*texts, "new"]))
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "four").iterdir()}
+    results, screens = generate(ranks, 3, tmp_path / "four", *words, "--data_parallel_degree", 3)
+    assert "2 to make, and 4 already" in screens[0] and "timings-2.json" in screens[0]
+    assert before == {path: path.stat().st_mtime_ns for path in before}
+    assert_same(results[:5], alone)
+    assert len(generate(ranks, 1, tmp_path / "four", *words, "--seed", 1)[0]) == 12
+
+
+@pytest.mark.parametrize("name", ["qwen", "wan"])
+def test_a_result_has_the_flags_that_make_it_again(ranks, saved, name, tmp_path):
+    words = [*saved(name), "--prompt", "a café", "--negative_prompt", "dull", "--guidance_scale", 3, "--flow_shift", 2]
+    words += ["--cache_method", "taylorseer", "--cache_config", '{"warmup_steps": 1}']
+    (result,), screens = generate(ranks, 2, tmp_path / "first", *words)
+    assert "Layout: CFG 2 (chosen" in screens[0]
+    if name == "wan":
+        with av.open(result) as video:
+            comment = video.metadata["comment"]
+    else:
+        comment = PIL.Image.open(result).text["Comment"]
+    flags = json.loads(comment)["flags"]
+    again = [f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}" for flag, value in flags.items()]
+    assert_same(generate(ranks, 1, tmp_path / "again", *again)[0], [result])
+    assert pixels(result).shape == ((5, 80, 48, 3) if name == "wan" else (80, 48, 3))
+
+
+def test_fingerprints_never_change(tmp_path):
+    """Stopped runs are resumed by them, also after an upgrade."""
+    from wrapper.cli import options, prompts, records
+
+    parsed = options.parse(["--model", "FLUX.1-dev", "--prompt", "a cat", "--output_directory", str(tmp_path)])
+    fingerprint = records.Records(parsed, wrapper.degrees.Degrees()).fingerprint(*prompts.from_options(parsed))
+    assert fingerprint == "cb213834e7eb5ecd"
+
+
+@pytest.fixture
+def inputs(tmp_path, monkeypatch):
+    picture(100, 70).save(tmp_path / "photo.jpg")
+    half_mask(100, 70).save(tmp_path / "mask.png")
+    (tmp_path / "clip.mp4").write_bytes(media.encode(np.random.default_rng(0).random((5, 80, 48, 3)), {}, 8)[0])
+    save_file(_lora_weights("flux", 0), tmp_path / "lora.safetensors")
+    save_file({"unet.lora_A.weight": torch.zeros(1)}, tmp_path / "other.safetensors")
+    CASES["flux-controlnet"].build().controlnet.save_pretrained(tmp_path / "controlnet")
+    return lambda words: [word.replace("@", f"{tmp_path}/") for word in words.split()]
+
+
+@pytest.mark.parametrize(
+    ("name", "what", "how"),
+    [
+        ("flux", "--lora @lora.safetensors --lora_scale 0.5", "--fully_shard_degree 2 --use_parallel_vae"),
+        ("flux", "--input_images @photo.jpg --input mask_image=@mask.png --resize_input_images", "--ring_degree 2"),
+        ("flux", "--controlnet @controlnet --input control_image=@photo.jpg", "--shard_dit --num_iterations 2"),
+        ("zimage", "--attention_backend sdpa_math --enable_tiling", "--enable_model_cpu_offload --warmup_calls 1"),
+        ("wan-v2v", "--input_video @clip.mp4", "--enable_group_cpu_offload --enable_slicing"),
+        ("cogvideox", "--pipeline_arguments {\"use_dynamic_cfg\":true}", "--ulysses_degree 2"),
+        ("sdxl", "--unet_mode corrected_async_gn --unet_warmup_steps 3", "--ulysses_degree 2"),
+    ],
+)  # fmt: skip
+def test_features_change_the_result_as_on_one_rank(ranks, saved, inputs, name, what, how, tmp_path):
+    words = [*saved(name), "--prompt", "a cat", *inputs(what)]
+    with contextlib.ExitStack() as stack:
+        stack.callback(ranks.run, "U2", _reset_backend)
+        assert_same(
+            generate(ranks, 2, tmp_path / "two", *words, *how.split())[0],
+            generate(ranks, 1, tmp_path / "one", *words)[0],
+        )
+    if name == "flux":
+        (plain,), _ = generate(ranks, 1, tmp_path / "plain", *saved(name), "--prompt", "a cat")
+        assert np.abs(pixels(plain).astype(int) - pixels(*(tmp_path / "two").glob("0*"))).mean() > 1
+
+
+def _reset_backend():
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    _AttentionBackendRegistry.set_active_backend(AttentionBackendName.NATIVE)
+
+
+def test_compiling_reaches_the_blocks(ranks, saved, tmp_path):
+    assert ranks.run_uninitialised(2, _compiled, *saved("flux"), "--output_directory", tmp_path) == [4, 4]
+
+
+def _compiled(*words):
+    """Inductor itself is tested with the library."""
+    with patch.object(torch, "compile", side_effect=lambda function, **_: function) as compile_:
+        assert command(*words, "--prompt", "a cat", "--use_torch_compile", "--ulysses_degree", 2)[0] == 0
+    return compile_.call_count
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--num_frames 5", "FluxPipeline takes no `num_frames`"),
+        ("--pipeline NoPipeline", "has no NoPipeline"),
+        ("--attention_backend aiter_fp8", "is not one of"),
+        ("--input_images @lora.safetensors", "cannot be read as a picture"),
+        ("--fully_shard_degree 4", "--fully_shard_degree must be 2"),
+        ("--lora @other.safetensors", "has no weights for FluxPipeline"),
+        ("--guidance_scale 1e38", "is not finite"),
+    ],
+)
+def test_mistakes_that_need_the_model(ranks, saved, inputs, words, expected, tmp_path):
+    line = [*saved("flux"), "--prompt", "a", "--output_directory", tmp_path / "out", "--ulysses_degree", 2]
+    for status, screen in ranks.run_uninitialised(2, command, *line, *inputs(words)):
+        assert status == 1 and expected in screen and "Traceback" not in screen
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_signal_waits_for_the_file_and_a_failure_leaves_none(tmp_path):
+    with patch.object(os, "fsync", side_effect=OSError("The disk is full.")), pytest.raises(OSError):
+        media.write_new(tmp_path, "result", b"content", ".png")
+    assert not list(tmp_path.iterdir())
+    with patch.object(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+        media.write_new(tmp_path, "result", b"content", ".png")
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("result.png", b"content")]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("zimage", "float32"), ("zimage", "bfloat16"), ("wan", "bfloat16")])
+def test_verify_passes_and_shows_both_results(ranks, saved, name, dtype, tmp_path):
+    words = ["verify", *saved(name), "--prompt", "a cat", "--dtype", dtype, "--ring_degree", 2, "--shard_dit"]
+    _, screens = generate(ranks, 2, tmp_path, *words, "--use_parallel_vae")
+    assert re.search(r"Distance: \d.*\nSpeed-up: \d.*\nPeak memory of a rank: \d", screens[0])
+    assert pixels(*tmp_path.glob("verify.*")).shape[-3:] == (80, 3 * 48, 3)
+
+
+@pytest.mark.parametrize(("dtype", "flag"), [("float32", "--use_fp8_comms"), ("bfloat16", "")])
+def test_verify_fails_on_a_wrong_result(ranks, saved, dtype, flag, tmp_path):
+    words = ["verify", *saved("flux"), "--prompt", "a", "--dtype", dtype, "--output_directory", tmp_path, *flag.split()]
+    for status, screen in ranks.run_uninitialised(2, command if flag else _with_shards_swapped, *words):
+        assert status == 1 and f"differ by more than {dtype} explains" in screen
+
+
+def _with_shards_swapped(*words):
+    from wrapper.distributed.segments import Segment
+
+    with patch.object(Segment, "reorder", lambda _, tensor: tensor.roll(len(tensor) // 2, 0)):
+        return command(*words)
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "heading", "marked"),
+    [
+        ("flux", "--height 1024 --width 512", "2,048 tokens, unguided", "Ulysses 4"),
+        ("flux", "--height 1024 --width 512 --ring_degree 4", "2,048 tokens, unguided", "Ring 4"),
+        ("qwen", "--height 512 --width 512 --negative_prompt dull", "1,024 tokens, guided", "Ulysses 2 x CFG 2"),
+        ("wan", "--guidance_scale 1 --prompt a b c d", "30 tokens, unguided", "data 4"),
+        ("mochi", "--height 512 --width 512 --num_frames 13", "3,072 tokens, guided", "Ulysses 2 x CFG 2"),
+        ("sdxl", "--height 512 --width 512", "4,096 tokens, guided", "Ulysses 2 x CFG 2"),
+    ],
+)
+def test_plan_needs_no_weights(saved, name, words, heading, marked, tmp_path):
+    line = saved(name)
+    for file in Path(line[1]).rglob("*.json"):
+        (copy := tmp_path / file.relative_to(line[1])).parent.mkdir(exist_ok=True)
+        copy.write_bytes(file.read_bytes())
+    status, screen = command("plan", *line, "--model", tmp_path, "--nproc_per_node", 4, *words.split())
+    assert status == 0 and heading in screen, screen
+    assert re.findall(r"^\* (\w.*?)  +\d+\.\d%", screen, re.MULTILINE) == [marked] and "Ulysses 2 x Ring 2" in screen

@@ -1,0 +1,75 @@
+from unittest.mock import patch
+
+import pytest
+
+from wrapper.cli import options, prompts
+from wrapper.cli.prompts import Prompt
+
+PLAIN = [Prompt("a café, at night", None, 42), Prompt('a "red" fox', None, 42)]
+FULL = [Prompt("a café, at night", "dull", 7), Prompt('a "red" fox', None, 42)]
+TABLE = 'prompt,negative_prompt,seed\n"a café, at night",dull,7\n"a ""red"" fox",,\n'
+
+
+def read(tmp_path, name, content, *more):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return prompts.from_options(options.parse(["--model", "a/b", "--dataset_path", str(tmp_path / name), *more]))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("p.txt", 'a café, at night\na "red" fox', PLAIN),
+        ("P.TXT", '\ufeff\r\n a café, at night \r\n\r\na "red" fox\r', PLAIN),
+        ("p.txt", 'a café, at night\r\na "red" fox\r\n'.encode("utf-16"), PLAIN),
+        ("p.csv", TABLE, FULL),
+        ("p.csv", 'My prompts,,\n\n' + TABLE.replace("7", "7.0") + ",,\nprompt,negative_prompt,seed\n", FULL),
+        ("p.csv", 'sep=;\nSeed;"Prompt";Negative Prompt;note\n7;a café, at night;dull;x\n;"a ""red"" fox"\n', FULL),
+        ("p.tsv", 'prompt\tnegative-prompt\tseed\na café, at night\tdull\t7\na "red" fox\n'.encode("utf-16"), FULL),
+        ("p.csv", 'prompt\na café, at night\n"a ""red"" fox"\n', PLAIN),
+        ("p.jsonl", '{"prompt": "a café, at night", "negative_prompt": "dull", "seed": 7}\n\n"a \\"red\\" fox"', FULL),
+    ],
+)  # fmt: skip
+def test_files_as_people_save_them(tmp_path, name, content, expected):
+    assert read(tmp_path, name, content) == expected
+
+
+def test_another_encoding_when_it_is_named(tmp_path):
+    content = TABLE.encode("cp1252")
+    assert read(tmp_path, "p.csv", content, "--dataset_encoding", "windows-1252") == FULL
+    with pytest.raises(ValueError, match=r"line 2: This is not utf-8.*--dataset_encoding"):
+        read(tmp_path, "p.csv", content)
+    with pytest.raises(ValueError, match="is unknown"):
+        read(tmp_path, "p.csv", content, "--dataset_encoding", "runes")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("p.csv", 'prompt,seed\n"two\nlines",1\na cat, asleep,2\n', "line 4: There are more cells"),
+        ("p.csv", "prompt,seed\na cat,1.2E+11\n", "line 2: `seed` must be a whole number"),
+        ("p.csv", "prompt,seed\n,3\n", "line 2: There is no `prompt`"),
+        ("p.csv", 'prompt,seed\na,1\n"a cat,1\nox,2\n', "line 3: The quotes do not pair up"),
+        ("p.csv", "a cat\nan ox\n", "No column is named `prompt`"),
+        ("p.csv", "prompt,Prompt\na,b\n", "line 1: Two columns"),
+        ("p.jsonl", '"a"\n{"prompt": "b",}\n', "line 2: Each line must be JSON"),
+        ("p.jsonl", '{"prompt": ["a"]}', "line 1: `prompt` must be plain text"),
+        ("p.txt", "a cat\n".encode("utf-16-le"), "line 1: `prompt` must be plain text"),
+        ("p.txt", "\n \n", "has no prompts"),
+        ("p.xlsx", "PK", "whose name ends in one of"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, expected):
+    with pytest.raises(ValueError, match=expected):
+        read(tmp_path, name, content)
+
+
+def test_a_seed_depends_only_on_how_often_the_prompt_came_before(tmp_path):
+    assert [row.seed for row in read(tmp_path, "p.txt", "a\nb\na\nc\na\n", "--seed", "5")] == [5, 5, 6, 5, 7]
+
+
+def test_the_size_limits(tmp_path):
+    content = "".join(f"prompt number {number}\n" for number in range(100_000))
+    assert len(read(tmp_path, "p.txt", content)) == 100_000
+    for limit in ("MOST_PROMPTS", "MOST_BYTES"):
+        with patch.object(prompts, limit, 99_999), pytest.raises(ValueError, match="over the limit"):
+            read(tmp_path, "p.txt", content)

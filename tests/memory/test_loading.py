@@ -1,0 +1,87 @@
+import json
+from unittest.mock import patch
+
+import diffusers
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import wrapper
+from tests import ranks as rank_process
+from tests.memory.test_sharding import share_held
+from tests.parity import assert_exact, build, compare, error_of
+from tests.ranks import replica_size
+from tests.tiny import CASES
+
+
+@pytest.mark.parametrize("layout", ["U3", "D2xU2"])
+@pytest.mark.parametrize("name", ["flux-controlnet", "wan-two-experts", "zimage"])
+def test_it_loads_into_the_parallel_sharded_form(ranks, layout, name, tmp_path):
+    CASES[name].build().save_pretrained(tmp_path, max_shard_size="50KB")
+    results = ranks.run(layout, _load, name, tmp_path)
+    assert_exact([[result] for result, _ in results], layout)
+    assert all(held < 1.15 / replica_size(layout) for _, held in results)
+
+
+def _load(name, folder):
+    pipe = wrapper.load_pipeline(folder, dtype=torch.float32)
+    held = max(share_held(pipe.transformer), share_held(pipe.text_encoder))
+    return compare(name, build(name), pipe, output_type="pt"), held
+
+
+@pytest.mark.parametrize("layout", ["U1", "C2"])
+def test_a_hub_id_in_bf16_gives_what_from_pretrained_gives(ranks, layout, tmp_path):
+    CASES["wan"].build().save_pretrained(tmp_path)
+    assert set(ranks.run(layout, _from_hub, tmp_path)) == {0}
+
+
+def _from_hub(folder):
+    with patch.object(diffusers.DiffusionPipeline, "download", return_value=str(folder)) as download:
+        pipe = wrapper.load_pipeline("someone/wan")
+    assert download.call_args.args == ("someone/wan",)
+    stock = diffusers.WanPipeline.from_pretrained(folder, dtype=torch.bfloat16).to(rank_process.world.device)
+    return compare("wan", stock, pipe).distance
+
+
+def _truncate(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
+def _changing(change):
+    def damage(file):
+        weights = {name: weight.clone() for name, weight in load_file(file).items()}
+        change(weights, max(weights))
+        save_file(weights, file, {"format": "pt"})
+
+    return damage
+
+
+def _quantise(file):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "torchao"}}))
+
+
+WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
+DAMAGE = {
+    "missing": (WEIGHTS, lambda file: file.unlink()),
+    "truncated": (WEIGHTS, _truncate),
+    "reshaped": (WEIGHTS, _changing(lambda weights, name: weights.update({name: torch.zeros(3)}))),
+    "short of a weight": (WEIGHTS, _changing(lambda weights, name: weights.pop(name))),
+    "with a weight too many": (WEIGHTS, _changing(lambda weights, name: weights.update(more=torch.zeros(3)))),
+    "a truncated VAE": ("vae/diffusion_pytorch_model.safetensors", _truncate),
+    "a mismatched VAE": ("vae/diffusion_pytorch_model.safetensors", _changing(lambda weights, name: weights.pop(name))),
+    "a mismatched encoder": (
+        "text_encoder/model.safetensors",
+        _changing(lambda weights, name: weights.pop(min(weights))),
+    ),
+    "a truncated index": ("model_index.json", _truncate),
+    "quantised": ("transformer/config.json", _quantise),
+}
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_bad_checkpoint_ends_every_rank_with_the_files_name(ranks, layout, kind, tmp_path):
+    CASES["flux"].build().save_pretrained(tmp_path)
+    file, damage = DAMAGE[kind]
+    damage(tmp_path / file)
+    assert all(file in message for message in ranks.run(layout, error_of, wrapper.load_pipeline, tmp_path))

@@ -1,0 +1,56 @@
+"""Which card offloading uses. `cpu:1` stands for a card other than the first."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import wrapper
+from tests.parity import assert_exact, compare, error_of
+from tests.tiny import CASES
+from wrapper.distributed import groups
+
+OWN = torch.device("cpu", 1)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("method", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+@pytest.mark.parametrize("before", [True, False])
+def test_offloading_uses_the_ranks_own_card(ranks, layout, method, before):
+    assert ranks.run(layout, _devices, method, before) == [{OWN}] * 2
+
+
+def _devices(method, before):
+    pipe = CASES["qwen"].build()
+    with patch.object(groups, "own_device", return_value=OWN):
+        if before:
+            getattr(pipe, method)(device="cpu")  # As "cuda" does, this means number 0.
+            wrapper.parallelize(pipe)
+        else:
+            getattr(wrapper.parallelize(pipe), method)()
+        pipe.maybe_free_model_hooks()  # What the end of each call does.
+    hooks = [module._hf_hook for module in pipe.transformer.modules() if hasattr(module, "_hf_hook")]
+    return {torch.device(hook.execution_device) for hook in hooks if hook.execution_device is not None}
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_pipeline_on_another_ranks_card_is_refused(ranks, layout):
+    assert all("this rank's card is cpu:1" in message for message in ranks.run(layout, _on_card_0))
+
+
+def _on_card_0():
+    pipe = CASES["qwen"].build()
+    pipe.transformer.enable_group_offload(torch.device("cpu", 0), num_blocks_per_group=1)
+    with patch.object(groups, "own_device", return_value=OWN):
+        return error_of(wrapper.parallelize, pipe)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_controlnet_that_shares_modules_with_the_parallel_vae(ranks, layout):
+    assert_exact(ranks.run(layout, _offloaded_controlnet), layout)
+
+
+def _offloaded_controlnet():
+    stock, pipe = (CASES["zimage-controlnet"].build() for _ in range(2))
+    wrapper.parallelize_vae(wrapper.parallelize(pipe)).enable_model_cpu_offload(device="cpu")
+    return [compare("zimage-controlnet", stock, pipe, output_type="pt") for _ in range(2)]

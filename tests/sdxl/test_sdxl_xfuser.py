@@ -1,0 +1,167 @@
+import diffusers
+import pytest
+import torch
+from peft import LoraConfig
+
+import wrapper
+from tests import ranks as rank_process
+from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, outcome, parity
+from tests.ranks import LAYOUTS, replica_size, some_of
+from tests.tiny import unets
+from tests.tiny.parts import WIDTH, noise, randomise_zeros
+from wrapper.sdxl.sdxl_xfuser import parallelize_unet
+
+TALL = {"grid": (24, 2)}  # 48 latent rows, which every rank count here divides at every level
+STALE = {"mode": "corrected_async_gn"}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["sdxl", "sd"])
+def test_the_work_is_divided_with_guidance_on_and_off(ranks, layout, name):
+    calls = [TALL, {**TALL, "guidance_scale": 1.0}]
+    assert_exact(ranks.run(layout, parity, name, calls, parallelize_unet), layout, slack=1.01)
+
+
+@pytest.mark.parametrize("layout", ["U2", "U3", "U2xR2", "C2xU2"])
+def test_odd_sizes_and_batches(ranks, layout):
+    sizes = [(18, 5), (13, 7), (3, 9), (1, 1), (17, 2), (101, 4)]  # of the latent
+    calls = [{"height": 8 * rows, "width": 8 * columns} for rows, columns in sizes]
+    calls.append({"prompt": ["a", "b", "c"], "negative_prompt": None, "guidance_scale": 1.0, "grid": (9, 3)})
+    calls.append({"num_images_per_prompt": 2, "grid": (9, 3), "output_type": "pt"})
+    assert_exact(ranks.run(layout, parity, "sdxl", calls))
+
+
+@pytest.mark.parametrize("layout", some_of(LAYOUTS, "U3", "C2xU2"))
+@pytest.mark.parametrize("name", sorted(unets.CASES.keys() - {"sdxl", "sd"}))
+def test_the_other_pipelines(ranks, layout, name):
+    results = ranks.run(layout, parity, name, [{"grid": (13, 3)}])
+    assert_exact(results, layout, slack=1.4)  # The smallest map has 7 rows.
+
+
+@pytest.mark.parametrize("layout", ["U3", "C2xU2"])
+@pytest.mark.parametrize("name", ["sdxl", "sd-controlnet"])
+def test_stale_activations(ranks, layout, name):
+    results = ranks.run(layout, _stale, name)
+    for all_warm, stale, again, _ in results:
+        assert all_warm < TOLERANCE < stale < 0.5
+        assert again == stale  # Nothing is left of the calls in between.
+    assert len({checksum for *_, checksum in results}) == 1
+
+
+def _stale(name):
+    pipe, arguments = build(name), {"grid": (9, 3), "num_inference_steps": 6}
+    stock, _ = call(name, pipe, **arguments)
+    all_warm, _ = call(name, parallelize_unet(pipe, **STALE, warmup_steps=6), **arguments)
+    stale, _ = call(name, parallelize_unet(pipe, **STALE, warmup_steps=2), **arguments)
+    call(name, pipe, **arguments, seed=5)
+    call(name, pipe, **arguments | {"grid": (7, 2)})
+    error_of(call, name, pipe, **arguments, callback_on_step_end=_fail_at_step_3)
+    again, _ = call(name, pipe, **arguments)
+    return distance(all_warm, stock), distance(stale, stock), distance(again, stock), float(again.sum())
+
+
+def _fail_at_step_3(pipe, step, timestep, tensors):
+    if step == 3:
+        raise ValueError("Stop.")
+    return tensors
+
+
+@pytest.mark.parametrize("layout", ["U4"])
+@pytest.mark.parametrize("settings", [{}, {**STALE, "warmup_steps": 1}])
+def test_half_precision_with_large_activations(ranks, layout, settings):
+    for wrapped, stock in ranks.run(layout, _large_activations, settings):
+        assert wrapped < (0.5 if settings else 1.5 * stock)  # NaN compares as false.
+
+
+def _large_activations(settings):
+    pipe = build("sd")
+    pipe.unet.conv_in.bias.data += 300  # Its square is beyond fp16.
+    latents = noise(1, 4, 16, 16)
+    arguments = {"grid": (8, 8), "num_inference_steps": 6}
+    exact, _ = call("sd", pipe, **arguments, latents=latents)
+    stock, _ = call("sd", pipe.to(torch.float16), **arguments, latents=latents.half())
+    wrapped, _ = call("sd", parallelize_unet(pipe, **settings), **arguments, latents=latents.half())
+    return distance(wrapped, exact), distance(stock, exact)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("before", [True, False])
+def test_lora_on_attention_and_convolutions_then_the_vae_and_restore(ranks, layout, before):
+    for *wrapped, restored in ranks.run(layout, _lora, before):
+        assert_exact([wrapped], layout)
+        assert (restored.distance, restored.work) == (0, 1)
+
+
+def _lora(before):
+    def load(pipe):
+        torch.manual_seed(0)
+        pipe.unet.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_k", "to_v", "conv1", "conv"]))
+        randomise_zeros(pipe.unet)
+
+    stock, wrapped = build("sdxl"), build("sdxl")
+    load(stock)
+    for step in (load, parallelize_unet) if before else (parallelize_unet, load):
+        step(wrapped)
+    outcomes = [compare("sdxl", stock, wrapped, **TALL, cross_attention_kwargs={"scale": 0.5})]
+    for change in (lambda pipe: pipe.fuse_lora(), lambda pipe: pipe.unload_lora_weights()):
+        change(stock), change(wrapped)
+        outcomes.append(compare("sdxl", stock, wrapped, **TALL))
+    outcomes.append(compare("sdxl", stock, wrapper.parallelize_vae(wrapped), **TALL, output_type="pt"))
+    return *outcomes, compare("sdxl", stock, wrapper.restore(wrapped), output_type="pt")
+
+
+@pytest.mark.parametrize("layout", ["C2", "D2xU2"])
+def test_a_stochastic_scheduler_with_no_generator(ranks, layout):
+    assert max(ranks.run(layout, _ancestral, replica_size(layout))) < TOLERANCE
+
+
+def _ancestral(ranks_per_replica):
+    pipe = build("sdxl")
+    pipe.scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    arguments = unets.CASES["sdxl"].call_arguments(pipe, seed=None, num_inference_steps=3)
+    torch.manual_seed(rank_process.world.replica * ranks_per_replica)
+    expected = pipe(**arguments)[0]
+    torch.manual_seed(rank_process.world.rank)
+    return distance(parallelize_unet(pipe)(**arguments)[0], expected)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_an_ip_adapter_works_and_what_cannot_is_refused_by_name(ranks, layout):
+    for messages, adapted in ranks.run(layout, _refusals):
+        assert_exact([[adapted]], layout)
+        for expected, message in messages.items():
+            assert expected in message
+
+
+def _load_ip_adapter(pipe):
+    cross = [module for name, module in pipe.unet.named_modules() if name.endswith("attn2")]
+    layers = {
+        f"{2 * index + 1}.to_{kind}_ip.weight": noise(*module.to_k.weight.shape, seed=index)
+        for index, module in enumerate(cross)
+        for kind in "kv"
+    }
+    projection = {"proj.weight": noise(4 * WIDTH, 8), "proj.bias": noise(4 * WIDTH)}
+    projection |= {"norm.weight": torch.ones(WIDTH), "norm.bias": noise(WIDTH)}
+    pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])
+
+
+def _refusals():
+    pipe = build("sd")
+    messages = {
+        "mode must be one of": error_of(parallelize_unet, pipe, "no_sync"),
+        "warmup_steps must be at least 1": error_of(parallelize_unet, pipe, **STALE, warmup_steps=0),
+        "FluxTransformer2DModel": error_of(parallelize_unet, build("flux")),
+    }
+    _load_ip_adapter(pipe)
+    images = {"ip_adapter_image_embeds": [noise(2, 1, 8)], **TALL}
+    stock = call("sd", pipe, **images)
+    adapted = outcome(call("sd", parallelize_unet(pipe), **images), stock)
+    masks = {"ip_adapter_masks": [torch.ones(1, 1, 384, 32)]}
+    messages["masked IP-Adapter"] = error_of(call, "sd", pipe, **images, cross_attention_kwargs=masks)
+    messages["for transformers"] = error_of(wrapper.enable_fp8_transfers, pipe)
+    messages["names no `blocks`"] = error_of(wrapper.enable_cache, pipe, wrapper.FirstBlockCache())
+    pipe.enable_freeu(0.9, 0.2, 1.2, 1.4)
+    messages["FreeU"] = error_of(call, "sd", pipe, **images)
+    perturbed = parallelize_unet(diffusers.StableDiffusionPAGPipeline.from_pipe(build("sd")))
+    messages["PAG"] = error_of(perturbed, "a cat", height=64, width=64, num_inference_steps=1, pag_scale=2.0)
+    return messages, adapted

@@ -1,0 +1,87 @@
+"""Features work together: seeded draws, each against one process, and a long run on one pipeline."""
+
+import gc
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig
+
+import wrapper
+from tests.cache.test_layouts import CACHES
+from tests.memory.test_sharding import UNGUIDED
+from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance
+from tests.ranks import LAYOUTS
+from tests.tiny.parts import randomise_zeros
+
+NAMES = ["flux", "flux-controlnet", "chroma", "flux2-klein", "qwen", "wan", "wan-vace", "zimage", "cogvideox", "sdxl"]
+
+
+def draw(seed):
+    """A pipeline's name, the steps to take in this order, and a call."""
+    chance = random.Random(seed)
+    name = chance.choice(NAMES)
+    cache = chance.choice([None, *CACHES]) if name != "sdxl" else None
+    options = ["lora", "shard_weights"] + ["parallelize_vae"] * (name != "cogvideox")
+    steps = ["parallelize", *(option for option in options if chance.random() < 0.6), *([cache] if cache else [])]
+    chance.shuffle(steps)
+    changes = {"grid": (chance.randint(1, 7), chance.randint(1, 5)), "num_inference_steps": 4, "output_type": "pt"}
+    if chance.random() < 0.4:
+        changes |= UNGUIDED.get(name.partition("-")[0], {"guidance_scale": 1.0})
+    return name, steps, changes
+
+
+def _take(step, pipe):
+    if step == "lora":
+        torch.manual_seed(0)
+        model = pipe.unet if hasattr(pipe, "unet") else pipe.transformer
+        model.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"]))
+        for name, module in model.named_modules():
+            if name.endswith("lora_B"):
+                randomise_zeros(module)
+    elif step in CACHES:
+        cache = CACHES[step]
+        wrapper.enable_cache(pipe, type(cache)(**vars(cache) | ({"threshold": 0.4} if step != "taylor" else {})))
+    else:
+        getattr(wrapper, step)(pipe)
+
+
+def _combination(seed):
+    name, steps, changes = draw(seed)
+    alone, together = build(name), build(name)
+    for step in steps:
+        _take(step, together)
+        if step == "lora" or step in CACHES:
+            _take(step, alone)
+    return distance(call(name, together, **changes)[0], call(name, alone, **changes)[0])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("index", [0, 1, 2, *(pytest.param(i, marks=pytest.mark.exhaustive) for i in range(3, 25))])
+def test_a_drawn_combination_equals_one_process(ranks, layout, index):
+    seed = f"{layout}/{index}"
+    assert max(ranks.run(layout, _combination, seed)) < TOLERANCE, draw(seed)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("layout", ["C2xU2"])
+def test_soak_200_mixed_calls_stay_exact_with_flat_memory(ranks, layout):
+    for outcomes, tensors, megabytes in ranks.run(layout, _soak):
+        assert_exact([outcomes])
+        assert tensors[1] == tensors[0] and megabytes[1] < megabytes[0] + 10
+
+
+def _soak():
+    chance, outcomes, tensors, megabytes = random.Random(0), [], [], []
+    stock, pipe = build("wan"), wrapper.parallelize_vae(wrapper.parallelize(build("wan")))
+    for index in range(1, 201):
+        changes = {"grid": (chance.randint(1, 6), chance.randint(1, 4)), "num_frames": chance.choice([1, 5])}
+        changes |= {"prompt": "a cat"[: chance.randint(1, 5)], "guidance_scale": chance.choice([1.0, 4.0])}
+        outcomes.append(compare("wan", stock, pipe, **changes, output_type="pt"))
+        if index in (100, 200):  # By the first, the kernels' own caches have seen nearly every size.
+            gc.collect()
+            tensors.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
+            megabytes.append(int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024)
+    return outcomes, tensors, megabytes

@@ -1,0 +1,1 @@
+"""The `dit-wrapper` command. Its functions are not public."""

@@ -1,0 +1,111 @@
+"""`dit-wrapper generate`: deals the unfinished prompts to the replicas, and saves what they make."""
+
+import json
+import statistics
+import time
+from argparse import Namespace
+from typing import Any
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+import wrapper
+from wrapper.cli.media import encode, write_new
+from wrapper.cli.prompts import Prompt
+from wrapper.cli.records import Records
+from wrapper.cli.runner import Runner
+
+_PARTS = 1000  # of one result, as the store counts progress in whole numbers
+
+
+def run(options: Namespace, prompts: list[Prompt]) -> None:
+    runner = Runner(options, prompts)
+    records, world = Records(options, runner.degrees), runner.world
+    jobs = _unfinished(records, prompts)
+    runner.say(f"{len(jobs):,} to make, and {len(prompts) - len(jobs):,} already in {records.folder}")
+    if jobs:
+        runner.load(sharded=options.shard_dit)
+        runner.divide()
+        runner.compile()
+        progress, timings = _Progress(len(jobs), world), {}
+        own_jobs = jobs[world.replica :: world.replicas]
+        for _, prompt in own_jobs[:1] * options.warmup_calls:
+            runner.call(prompt)
+        for stem, prompt in own_jobs:
+            timings[stem] = [runner.call(prompt)[1] for _ in range(options.num_iterations - 1)]
+            results, seconds = runner.call(prompt, progress.after_step)
+            timings[stem].append(seconds)
+            # A pipeline may return several. The first marks the prompt as finished, so it is written last.
+            for index, pixels in reversed(list(enumerate(results))) if world.should_save else ():
+                name = f"{stem}.{index + 1}" if index else stem
+                write_new(records.folder, name, *encode(pixels, records.record(prompt), options.fps))
+            progress.after_result()
+        if timings := progress.collect(timings, options.timeout):
+            runner.say(_summarise(timings, records))
+    wrapper.shutdown()
+
+
+def _unfinished(records: Records, prompts: list[Prompt]) -> list[tuple[str, Prompt]]:
+    """Each with its file's stem. Nodes may have folders of their own, so they pool what they find."""
+    fingerprints = [records.fingerprint(prompt) for prompt in prompts]
+    views: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(views, (sum(int(item, 16) for item in fingerprints), records.finished()))
+    if len({checksum for checksum, _ in views}) > 1:
+        raise ValueError("The ranks have different prompts or flags. Give every node the same command and files.")
+    seen, jobs = set().union(*(finished for _, finished in views)), []
+    for number, (fingerprint, prompt) in enumerate(zip(fingerprints, prompts, strict=True), 1):
+        if fingerprint not in seen:
+            seen.add(fingerprint)
+            jobs.append((f"{number:06}-{fingerprint}", prompt))
+    return jobs
+
+
+def _summarise(timings: dict[str, list[float]], records: Records) -> str:
+    seconds = [item for items in timings.values() for item in items]
+    summary = {"median_seconds": statistics.median(seconds), "seconds": timings, **records.context}
+    path = write_new(records.folder, "timings", json.dumps(summary, indent=1).encode(), ".json")
+    return f"Made {len(timings):,}. The median call took {summary['median_seconds']:.2f} s; {path} has them all."
+
+
+class _Progress:
+    """One bar for all replicas. They report through the store, so that none waits for another."""
+
+    def __init__(self, results: int, world: wrapper.World) -> None:
+        group: Any = dist.group.WORLD
+        self.store, self.world, self.reported = dist.PrefixStore("progress", group.get_group_store()), world, 0
+        shape = "{l_bar}{bar}| {n:.1f}/{total} [{elapsed}<{remaining}]"
+        self.bar = tqdm(total=results, bar_format=shape, disable=world.rank > 0)
+
+    def after_step(self, pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        self._report(_PARTS * (step + 1) // (len(pipe.scheduler.timesteps) + 1))  # The last part is for decoding.
+        return tensors
+
+    def after_result(self) -> None:
+        self._report(_PARTS)
+        self.reported = 0
+
+    def collect(self, timings: dict[str, list[float]], timeout: float) -> dict[str, list[float]]:
+        """On the first rank, wait for all replicas and return their timings."""
+        keys = [f"timings/{replica}" for replica in range(self.world.replicas)]
+        if self.world.should_save:
+            self.store.set(keys[self.world.replica], json.dumps(timings))
+        if self.world.rank > 0:
+            return {}
+        last_change = time.monotonic()
+        while not self.store.check(keys):
+            last_change = time.monotonic() if self._report(0) else last_change
+            if time.monotonic() > last_change + timeout:
+                raise TimeoutError("Another replica has stopped. Run the same command again to make the rest.")
+            time.sleep(0.1)
+        self._report(0)
+        self.bar.close()
+        return {stem: seconds for key in keys for stem, seconds in json.loads(self.store.get(key)).items()}
+
+    def _report(self, parts: int) -> bool:
+        """Say how far this replica is with its result. Returns whether the run has moved."""
+        if not self.world.should_save:
+            return False
+        done, self.reported = self.store.add("parts", parts - self.reported) / _PARTS, parts
+        has_moved, self.bar.n = done != self.bar.n, done
+        self.bar.update(0)
+        return has_moved

@@ -1,0 +1,91 @@
+"""`dit-wrapper verify`: the user's checkpoint and settings on one rank and in parallel."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import wrapper
+from wrapper.cli.media import encode, write_new
+from wrapper.cli.prompts import Prompt
+from wrapper.cli.records import Records
+from wrapper.cli.runner import Runner
+from wrapper.patching.components import denoisers_of
+
+_ALWAYS_ALLOWED = 1e-5
+_MARGIN = 3  # over the distance that other rounding causes, which itself varies from run to run
+
+
+def run(options: Namespace, prompts: list[Prompt]) -> None:
+    """Every rank makes the one-rank result for itself, so that none waits for another beyond the timeout."""
+    if len(prompts) > 1:
+        raise ValueError(f"verify takes one prompt, not {len(prompts)}.")
+    runner, (prompt,) = Runner(options, prompts), prompts
+    records = Records(options, runner.degrees)
+    runner.load(sharded=False)
+    with _rounding_differently(runner.pipe, runner.world.device):
+        rounded, _ = runner.call(prompt)
+    runner.compile()
+    alone, alone_seconds, alone_bytes = _measure(runner, prompt, warm_up=options.use_torch_compile)
+    runner.divide()
+    parallel, seconds, peak_bytes = _measure(runner, prompt, warm_up=True)
+
+    figures: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(figures, (_distance(parallel, alone), _distance(rounded, alone), seconds, peak_bytes))
+    distance, rounding, seconds, peak_bytes = np.max(figures, 0)
+    allowed = max(_ALWAYS_ALLOWED, _MARGIN * rounding)
+    runner.say(
+        f"Distance: {distance:.1e} (relative L2; {options.dtype} explains up to {allowed:.1e})\n"
+        f"Speed-up: {alone_seconds / seconds:.2f} ({alone_seconds:.2f} s on one rank, {seconds:.2f} s in parallel)\n"
+        f"Peak memory of a rank: {alone_bytes / 1e9:.2f} GB alone, {peak_bytes / 1e9:.2f} GB in parallel"
+    )
+    if runner.world.rank == 0:
+        difference = np.abs(parallel - alone)[0]
+        panels = np.concatenate([alone[0], parallel[0], difference / max(difference.max(), 1 / 255)], -2)
+        path = write_new(records.folder, "verify", *encode(panels, records.record(prompt), options.fps))
+        runner.say(f"{path} shows one rank's result, the parallel one, and their difference, brightened.")
+    dist.barrier()  # torchrun ends all ranks as soon as one fails.
+    wrapper.shutdown()
+    if distance > allowed:
+        raise ValueError(
+            f"The results differ by more than {options.dtype} explains. "
+            "--use_fp8_comms and --unet_mode may do that. Without them it is a fault: please report it."
+        )
+
+
+@contextmanager
+def _rounding_differently(pipe: Any, device: torch.device) -> Iterator[None]:
+    """Move each layer's outputs by up to half a step of their dtype, as another order of summation would."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def nudge(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        chance = torch.rand(output.shape, generator=generator, device=device) - 0.5
+        return (output + output * (chance * torch.finfo(output.dtype).eps)).to(output.dtype)
+
+    with ExitStack() as hooks:
+        for layer in (layer for model in (*denoisers_of(pipe), pipe.vae) for layer in model.modules()):
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+                hooks.enter_context(layer.register_forward_hook(nudge))
+        yield
+
+
+def _measure(runner: Runner, prompt: Prompt, warm_up: bool) -> tuple[np.ndarray, float, int]:
+    """The result, its seconds, and the peak of the GPU's memory or, with none, of the process's."""
+    if warm_up:
+        runner.call(prompt)
+    if runner.world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        return *runner.call(prompt), torch.cuda.max_memory_allocated()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    return *runner.call(prompt), 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected).clip(1e-30))
