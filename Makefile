@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The release that the tests have been run with. Installing the package itself never asks for one.
 TORCH ?= torch==2.13.0
+FLOOR := torch==2.9.0 diffusers==0.39.0 xfuser==0.7.0
+FAMILIES := flux qwen wan zimage cogvideox mochi sdxl
 BIN := .venv/bin
 COVERAGE := $(BIN)/coverage
 SLOW_LINK := benchmarks/slow_link.sh
@@ -11,7 +13,7 @@ export DIFFUSERS_VERBOSITY ?= error
 export TRANSFORMERS_VERBOSITY ?= error
 export LOG_LEVEL ?= error
 
-.PHONY: demo test test-exhaustive lint bench gpu-check
+.PHONY: demo test test-exhaustive test-floor soak lint bench gpu-check
 
 demo: .venv/dev
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=2 -m examples.demo results/demo
@@ -22,11 +24,20 @@ test: .venv/dev
 	$(COVERAGE) combine -q
 	$(COVERAGE) html -q --fail-under=0
 	$(COVERAGE) report
-	@for file in $$(ls wrapper/flux/*.py wrapper/qwen/*.py wrapper/wan/*.py wrapper/zimage/*.py | grep -v __init__); do \
+	@for file in $(filter-out %/__init__.py,$(wildcard $(FAMILIES:%=wrapper/%/*.py))); do \
 		$(COVERAGE) report --include=$$file >/dev/null || { echo "$$file is under 95% covered"; exit 1; }; done
 
 test-exhaustive: .venv/dev
 	$(BIN)/pytest -q --exhaustive
+
+soak: .venv/dev
+	$(BIN)/pytest -q --exhaustive -k soak
+
+# The oldest releases that are supported, in an environment of their own.
+test-floor:
+	$(PYTHON) -m venv .venv-floor
+	.venv-floor/bin/pip install -q $(FLOOR) -e ".[cpu]" pytest
+	.venv-floor/bin/pytest -q tests/flux tests/qwen tests/wan tests/zimage -k "TestFlux or TestQwen or TestWan or TestZImage"
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -37,9 +48,9 @@ bench: export CUDA_VISIBLE_DEVICES :=
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.speed --link loopback
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.speed --link slow
-	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.unet --link loopback
+	$(SLOW_LINK) $(BIN)/python -m benchmarks.unet --link slow
+	for name in vae caches memory loading scale fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 gpu-check: .venv/bench
 	$(BIN)/python -m benchmarks.gpu_check

@@ -1,102 +1,116 @@
-"""Writes the saved measurements to docs/results.md, with a plot."""
+"""Writes the saved measurements to docs/results.md, with plots, and the table of weights to docs/memory.md."""
 
+import re
 import statistics
 from pathlib import Path
 
-from benchmarks import saved
-from benchmarks.scale import RANK_COUNTS
-
-LINKS = {"loopback": "Loopback", "slow": "1 Gbit/s"}
+from benchmarks import fit, plots, saved, scale
 
 
 def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
+def fraction(result):
+    if result is None or "error" in result:
+        return "not run" if result is None else "cannot run"
+    low, _, high = statistics.quantiles(result["fractions"], method="inclusive")
+    return f"**{statistics.median(result['fractions']):.2f}** ({low:.2f}-{high:.2f})"
+
+
 def speed_table(results):
     names = [name for name in dict.fromkeys(name for case in results.values() for name in case) if name != "stock"]
-
-    def cell(result):
-        if result is None or "error" in result:
-            return "not run" if result is None else "cannot run"
-        low, _, high = statistics.quantiles(result["fractions"], method="inclusive")
-        return f"**{statistics.median(result['fractions']):.2f}** ({low:.2f}-{high:.2f})"
-
-    rows = [
-        [
-            case,
-            len(items["stock"]["fractions"]),
-            f"{items['stock']['seconds']:.2f}",
-            *(cell(items.get(name)) for name in names),
-        ]
-        for case, items in results.items()
-    ]
+    rows = []
+    for case, items in results.items():
+        rounds, seconds = len(items["stock"]["fractions"]), f"{items['stock']['seconds']:.2f}"
+        rows.append([case, rounds, seconds, *(fraction(items.get(name)) for name in names)])
     distances = [f"{max(items.get(name, {}).get('distance', 0) for items in results.values()):.0e}" for name in names]
-    reasons = {
-        f"- {name}: `{item['error'][:100]}`"
-        for items in results.values()
-        for name, item in items.items()
-        if "error" in item
-    }
     rows.append(["Largest distance from stock", "", "", *distances])
-    return "\n\n".join([table(["Case", "Rounds", "Stock, s", *names], rows), "\n".join(sorted(reasons))]).strip()
+    failures = [(name, item["error"]) for items in results.values() for name, item in items.items() if "error" in item]
+    reasons = sorted({f"- {name}: `{error.splitlines()[0][:100]}`" for name, error in failures})
+    return "\n\n".join([table(["Case", "Rounds", "Stock, s", *names], rows), "\n".join(reasons)]).strip()
 
 
-def plot(path):
-    from matplotlib import pyplot
+def _scale_sections():
+    def by_ranks(cell):
+        rows = [[name, *(cell(counts, n) for n in scale.RANK_COUNTS)] for name, counts in saved.read("scale").items()]
+        return table(["Ranks", *scale.RANK_COUNTS], rows)
 
-    figure, axes = pyplot.subplots(len(LINKS), figsize=(12, 7), layout="constrained")
-    for axis, (link, title) in zip(axes, LINKS.items(), strict=True):
-        results = saved.read(link)
-        names = [name for name in next(iter(results.values())) if name != "stock"]
-        for index, name in enumerate(names):
-            heights = [statistics.median(items.get(name, {}).get("fractions", [0])) for items in results.values()]
-            axis.bar(
-                [case + (index - len(names) / 2 + 0.5) * 0.14 for case in range(len(results))],
-                heights,
-                0.14,
-                label=name,
-            )
-        axis.set_xticks(range(len(results)), [case.replace(" ", "\n", 1) for case in results], fontsize=8)
-        axis.set(title=f"{title}, two CPU ranks", ylabel="fraction of the limit", ylim=(0, 1.1))
-        axis.axhline(1, color="grey", linewidth=0.5)
-    figure.legend(*axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=6)
-    figure.savefig(path, dpi=90)
-
-
-def main():
-    scale, memory = saved.read("scale"), saved.read("memory")
+    def work(counts, ranks):
+        return f"{ranks * counts[str(ranks)]['flops'] / counts['1']['flops']:.3f}"
 
     def traffic(counts, ranks):
         guided = counts[str(ranks // 2)]["sent"] + counts["1"]["output"]
         return f"{counts[str(ranks)]['sent'] / 1e6:,.0f} / {guided / 1e6:,.0f}"
 
-    sections = {
-        "Results": "Written by `make bench`. [benchmarks.md](benchmarks.md) gives the method and the machine.\n\n"
-        "![Fraction of the limit for each case and library](speed.png)\n\n"
-        "Speeds are fractions of the limit: the median over the rounds, and the quartiles.",
-        **{title: speed_table(saved.read(link)) for link, title in LINKS.items()},
-        "Work at full size": "The rank count times the busiest rank's FLOPs, over the stock model's, under Ulysses.\n\n"
-        + table(
-            ["Ranks", *RANK_COUNTS],
-            [
-                [name, *(f"{n * counts[str(n)]['flops'] / counts['1']['flops']:.3f}" for n in RANK_COUNTS)]
-                for name, counts in scale.items()
-            ],
+    yield "Work at full size", "The rank count times the busiest rank's FLOPs, over the stock model's.", by_ranks(work)
+    legend = "MB sent per rank and step in bf16: unguided (Ulysses) / guided (CFG x Ulysses)."
+    yield "Traffic at full size", legend, by_ranks(traffic)
+
+
+def _memory_sections():
+    rows = [[case, f"{a:.0f}", f"{b:.0f}", f"{b / a:.1f}"] for case, (a, b) in saved.read("memory").items()]
+    yield "Attention's memory", table(["Peak MB of one block", "2,176 tokens", "21,760 tokens", "Ratio"], rows)
+    rows = [
+        [case, fraction(item), f"{item['megabytes'][1] / item['megabytes'][0]:.2f}", f"{item['distance']:.0e}"]
+        for case, item in saved.read("vae").items()
+    ]
+    yield "Parallel VAE", table(["Decode on two ranks", "Speed", "Peak memory over stock", "Distance"], rows)
+    weights, peak, error = saved.read("loading").values()
+    yield (
+        "Loading",
+        f"Of four ranks that load {weights:,.0f} MB of weights and make one call, the busiest rises {peak:,.0f} MB "
+        f"above idle. That is **{peak / weights:.2f}** of the weights. The distance from stock is {error:.0e}.",
+    )
+
+
+def _unet_section():
+    links = saved.read("unet")
+    rows = [
+        [f"`{mode}`", *(fraction(links[link][mode]) for link in saved.LINKS), f"{item['distance']:.0e}"]
+        for mode, item in links["loopback"].items()
+    ]
+    return "UNet", table(["Two ranks", *saved.LINKS.values(), "Distance from stock"], rows)
+
+
+def _cache_section():
+    def cell(item):
+        return f"{item['speed-up']:.2f}x, {item['psnr']:.1f} dB" if item else "-"
+
+    results, rows = saved.read("caches"), []
+    for series in (series for series in results if not series.startswith("cache-dit")):
+        for setting, ours in results[series].items():
+            theirs = results.get(f"cache-dit {series}", {}).get(setting)
+            same = theirs and sum(a == b for a, b in zip(ours["skipped"], theirs["skipped"], strict=True))
+            rows.append(
+                [series, setting, cell(ours), cell(theirs), f"{same} of {len(ours['skipped'])}" if theirs else "-"]
+            )
+    header = ["Cache", "Setting", "dit-wrapper", "cache-dit", "Calls that skip the same steps"]
+    picture = "![PSNR against speed-up for each cache](caches.png)"
+    return "Caches", "These figures come from the tiny trained model, at 50 steps.", picture, table(header, rows)
+
+
+def main():
+    sections = [
+        (
+            "Results",
+            "Written by `make bench`, on CPU ranks. [benchmarks.md](benchmarks.md) gives the method and the machine.\n"
+            "Speeds are fractions of the limit: the median over the rounds, and the quartiles.",
+            "![Fraction of the limit for each case and library](speed.png)",
         ),
-        "Traffic at full size": "MB sent per rank and step in bf16: unguided (Ulysses) / guided (CFG x Ulysses).\n\n"
-        + table(
-            ["Ranks", *RANK_COUNTS],
-            [[name, *(traffic(counts, n) for n in RANK_COUNTS)] for name, counts in scale.items()],
-        ),
-        "Memory": table(
-            ["Peak MB of one block on one rank", "2,176 tokens", "21,760 tokens", "Ratio"],
-            [[case, f"{short:.0f}", f"{long:.0f}", f"{long / short:.1f}"] for case, (short, long) in memory.items()],
-        ),
-    }
-    text = "\n\n".join(f"## {title}\n\n{body}" for title, body in sections.items())
-    Path("docs/results.md").write_text(text[1:] + "\n")
-    plot("docs/speed.png")
+        *((title, speed_table(saved.read(link))) for link, title in saved.LINKS.items()),
+        *_scale_sections(),
+        *_memory_sections(),
+        _unet_section(),
+        _cache_section(),
+    ]
+    Path("docs/results.md").write_text("\n\n".join("## " + "\n\n".join(parts) for parts in sections)[1:] + "\n")
+    plots.speed("docs/speed.png")
+    plots.caches("docs/caches.png")
+
+    rows = [[name, *(f"{size:.1f}" for size in sizes)] for name, sizes in saved.read("fit").items()]
+    weights, page = table(["GB on each of N ranks", *fit.RANK_COUNTS], rows), Path("docs/memory.md")
+    page.write_text(re.sub(r"\| GB on each.*?\n\n", f"{weights}\n\n", page.read_text(), flags=re.DOTALL))
 
 
 if __name__ == "__main__":

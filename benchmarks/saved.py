@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 FOLDER = Path("results/bench")
+LINKS = {"loopback": "Loopback", "slow": "1 Gbit/s"}
 
 
 def read(name):

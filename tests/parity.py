@@ -58,12 +58,17 @@ def build(name, **settings):
     return CASES[name].build(**settings).to(ranks.world.device)
 
 
-def call(name, pipe, **changes):
-    """The result of the case's call, and the token counts. Each replica gets a seed of its own."""
+def result_of(name, pipe, **changes):
+    """The result of the case's call. Each replica gets a seed of its own."""
     changes.setdefault("seed", 1 + ranks.world.replica)
     torch.manual_seed(ranks.world.replica)  # A few pipelines draw from the global state even with a generator.
+    return pipe(**on_device(CASES[name].call_arguments(pipe, **changes)))[0]
+
+
+def call(name, pipe, **changes):
+    """That result, and the token counts."""
     with counting_tokens(pipe) as counts:
-        return pipe(**on_device(CASES[name].call_arguments(pipe, **changes)))[0], counts
+        return result_of(name, pipe, **changes), counts
 
 
 def outcome(wrapped_call, stock_call):

@@ -4,10 +4,11 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
+import torch
 
 import wrapper
 from tests import ranks as rank_process
-from tests.parity import TOLERANCE, build, call, distance
+from tests.parity import TOLERANCE, build, distance, result_of
 from tests.ranks import LAYOUTS, some_of
 from tests.tiny import CASES, FAMILIES, unets
 from wrapper.cache import skipping
@@ -22,7 +23,7 @@ STEPS = {"num_inference_steps": 6}
 
 
 def cached_call(name, pipe, cache, **changes):
-    result, _ = call(name, wrapper.enable_cache(pipe, cache), **STEPS | changes)
+    result = result_of(name, wrapper.enable_cache(pipe, cache), **STEPS | changes)
     return result, wrapper.cache_summary(pipe)
 
 
@@ -45,7 +46,7 @@ def _against_one_process(name, cache, steps=(wrapper.parallelize,), cache_first=
     pipe = pipe if cache_first else wrapper.restore(pipe)
     for step in steps:
         step(pipe)
-    actual, _ = call(name, pipe if cache_first else wrapper.enable_cache(pipe, cache), **STEPS | changes)
+    actual = result_of(name, pipe if cache_first else wrapper.enable_cache(pipe, cache), **STEPS | changes)
     return distance(actual, expected), wrapper.cache_summary(pipe) == summary
 
 
@@ -140,6 +141,7 @@ def _offload_groups(pipe):
 
 
 def _compile_blocks(pipe):
+    torch._dynamo.reset()
     pipe.transformer.compile_repeated_blocks(fullgraph=True, backend="eager")
 
 

@@ -42,7 +42,8 @@ def saved(tmp_path_factory):
 
 def command(*words):
     """The exit status, and what was printed."""
-    with contextlib.redirect_stdout(io.StringIO()) as screen, contextlib.redirect_stderr(screen):
+    lossless = patch.object(media, "CRF", "0")  # Lossy coding would spread a difference of one level.
+    with lossless, contextlib.redirect_stdout(io.StringIO()) as screen, contextlib.redirect_stderr(screen):
         return main([str(word) for word in words]), screen.getvalue()
 
 
@@ -186,8 +187,10 @@ def test_a_signal_waits_for_the_file_and_a_failure_leaves_none(tmp_path):
     with patch.object(os, "fsync", side_effect=OSError("The disk is full.")), pytest.raises(OSError):
         media.write_new(tmp_path, "result", b"content", ".png")
     assert not list(tmp_path.iterdir())
-    with patch.object(os, "fsync", lambda _: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with patch.object(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM)), pytest.raises(KeyboardInterrupt):
         media.write_new(tmp_path, "result", b"content", ".png")
+    signal.signal(signal.SIGTERM, before)
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("result.png", b"content")]
 
 

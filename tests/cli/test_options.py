@@ -67,7 +67,9 @@ def test_each_of_xdits_flags_is_taken_or_refused_with_an_alternative(ranks):
     for flag in set(flags) - options.flags.build_parser()._option_string_actions.keys():
         with pytest.raises(ValueError) as refusal:
             options.parse([*LINE, flag])
-        assert flag in str(refusal.value) and str(refusal.value).endswith(tuple(xdit.ALTERNATIVES.values()))
+        assert flag[2:].replace("-", "_") in str(refusal.value) and str(refusal.value).endswith(
+            tuple(xdit.ALTERNATIVES.values())
+        )
 
 
 def _xdit_flags():

@@ -66,6 +66,11 @@ def test_bad_degrees_are_refused_before_anything_starts(monkeypatch, arguments, 
     assert not dist.is_initialized()
 
 
+def test_a_torch_below_the_floor_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.8.0+cu128"))
+    assert "needs torch 2.9 or later, and this is 2.8.0+cu128" in error_of(wrapper.initialize)
+
+
 def test_wrapping_before_initialising_is_refused():
     pipe = CASES["wan"].build()
     assert "wrapper.initialize()" in error_of(wrapper.parallelize, pipe)

@@ -140,6 +140,7 @@ def test_compiled_blocks_and_a_direct_call(ranks, layout):
 
 
 def _compiled():
+    torch._dynamo.reset()
     pipe = build("wan")
     args, kwargs = forward_arguments("wan", pipe)
     with torch.inference_mode():

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21FlexAttnProcessor
 
 import wrapper
 from tests.family import FamilyTests
@@ -46,6 +45,8 @@ def test_qwen21s_flex_processor_is_refused_with_the_one_to_use(ranks, layout):
 
 
 def _flex():
+    from diffusers.models.transformers.transformer_qwenimage21 import QwenImage21FlexAttnProcessor
+
     pipe = build("qwen21")
     pipe.transformer.set_attn_processor(QwenImage21FlexAttnProcessor())
     return error_of(wrapper.parallelize, pipe)

@@ -82,37 +82,33 @@ _FLUX2_INPAINT = {
 }
 
 CASES = {
-    "flux": Case(diffusers.FluxPipeline, flux1, _TEXT),
-    "flux-img2img": Case(diffusers.FluxImg2ImgPipeline, flux1, _IMAGES),
-    "flux-inpaint": Case(diffusers.FluxInpaintPipeline, flux1, _IMAGES),
-    "flux-fill": Case(diffusers.FluxFillPipeline, flux1, _IMAGES, {"in_channels": 16 + 16 + 256}),
-    "flux-control": Case(diffusers.FluxControlPipeline, flux1, _IMAGES, {"in_channels": 32}),
-    "flux-control-img2img": Case(diffusers.FluxControlImg2ImgPipeline, flux1, _IMAGES, {"in_channels": 32}),
-    "flux-control-inpaint": Case(diffusers.FluxControlInpaintPipeline, flux1, _IMAGES, {"in_channels": 32}),
-    "flux-kontext": Case(diffusers.FluxKontextPipeline, flux1, _KONTEXT),
-    "flux-kontext-inpaint": Case(
-        diffusers.FluxKontextInpaintPipeline, flux1, {**_KONTEXT, "image_reference": picture(32, 48)}
-    ),
-    "flux-controlnet": Case(diffusers.FluxControlNetPipeline, flux1, _IMAGES, {"controlnets": 1}),
+    "flux": Case("FluxPipeline", flux1, _TEXT),
+    "flux-img2img": Case("FluxImg2ImgPipeline", flux1, _IMAGES),
+    "flux-inpaint": Case("FluxInpaintPipeline", flux1, _IMAGES),
+    "flux-fill": Case("FluxFillPipeline", flux1, _IMAGES, {"in_channels": 16 + 16 + 256}),
+    "flux-control": Case("FluxControlPipeline", flux1, _IMAGES, {"in_channels": 32}),
+    "flux-control-img2img": Case("FluxControlImg2ImgPipeline", flux1, _IMAGES, {"in_channels": 32}),
+    "flux-control-inpaint": Case("FluxControlInpaintPipeline", flux1, _IMAGES, {"in_channels": 32}),
+    "flux-kontext": Case("FluxKontextPipeline", flux1, _KONTEXT),
+    "flux-kontext-inpaint": Case("FluxKontextInpaintPipeline", flux1, {**_KONTEXT, "image_reference": picture(32, 48)}),
+    "flux-controlnet": Case("FluxControlNetPipeline", flux1, _IMAGES, {"controlnets": 1}),
     "flux-controlnet-hint": Case(
-        diffusers.FluxControlNetPipeline,
+        "FluxControlNetPipeline",
         flux1,
         _IMAGES,
         {"controlnets": 1, "conditioning_embedding_channels": 4, "patch_size": 2},
     ),
     "flux-controlnet-union": Case(
-        diffusers.FluxControlNetPipeline, flux1, {**_IMAGES, "control_mode": 1}, {"controlnets": 1, "num_mode": 3}
+        "FluxControlNetPipeline", flux1, {**_IMAGES, "control_mode": 1}, {"controlnets": 1, "num_mode": 3}
     ),
-    "flux-controlnet-several": Case(
-        diffusers.FluxControlNetPipeline, flux1, _TWO_CONTROLS, {"controlnets": 2, "num_mode": 3}
-    ),
-    "flux-controlnet-img2img": Case(diffusers.FluxControlNetImg2ImgPipeline, flux1, _IMAGES, {"controlnets": 1}),
-    "flux-controlnet-inpaint": Case(diffusers.FluxControlNetInpaintPipeline, flux1, _IMAGES, {"controlnets": 1}),
-    "chroma": Case(diffusers.ChromaPipeline, chroma, _CHROMA),
-    "chroma-img2img": Case(diffusers.ChromaImg2ImgPipeline, chroma, _CHROMA),
-    "chroma-inpaint": Case(diffusers.ChromaInpaintPipeline, chroma, _CHROMA),
-    "flux2": Case(diffusers.Flux2Pipeline, flux2, _FLUX2, {"guidance_embeds": True}),
-    "flux2-klein": Case(diffusers.Flux2KleinPipeline, flux2, _FLUX2),
-    "flux2-klein-inpaint": Case(diffusers.Flux2KleinInpaintPipeline, flux2, _FLUX2_INPAINT),
-    "flux2-klein-kv": Case(diffusers.Flux2KleinKVPipeline, flux2, _FLUX2),
+    "flux-controlnet-several": Case("FluxControlNetPipeline", flux1, _TWO_CONTROLS, {"controlnets": 2, "num_mode": 3}),
+    "flux-controlnet-img2img": Case("FluxControlNetImg2ImgPipeline", flux1, _IMAGES, {"controlnets": 1}),
+    "flux-controlnet-inpaint": Case("FluxControlNetInpaintPipeline", flux1, _IMAGES, {"controlnets": 1}),
+    "chroma": Case("ChromaPipeline", chroma, _CHROMA),
+    "chroma-img2img": Case("ChromaImg2ImgPipeline", chroma, _CHROMA),
+    "chroma-inpaint": Case("ChromaInpaintPipeline", chroma, _CHROMA),
+    "flux2": Case("Flux2Pipeline", flux2, _FLUX2, {"guidance_embeds": True}),
+    "flux2-klein": Case("Flux2KleinPipeline", flux2, _FLUX2),
+    "flux2-klein-inpaint": Case("Flux2KleinInpaintPipeline", flux2, _FLUX2_INPAINT),
+    "flux2-klein-kv": Case("Flux2KleinKVPipeline", flux2, _FLUX2),
 }

@@ -31,9 +31,9 @@ _LTX = {
 }
 
 CASES = {
-    "ltx": Case(diffusers.LTXPipeline, ltx, _LTX),
+    "ltx": Case("LTXPipeline", ltx, _LTX),
     "chronoedit": Case(
-        diffusers.ChronoEditPipeline,
+        "ChronoEditPipeline",
         wan.wan,
         wan.CASES["wan-i2v"].arguments,
         {**wan.CASES["wan-i2v"].settings, "model": diffusers.ChronoEditTransformer3DModel},

@@ -5,6 +5,7 @@ import string
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import diffusers
 import numpy as np
 import PIL.Image
 import torch
@@ -20,10 +21,14 @@ HEAD_DIM = 8
 class Case:
     """A pipeline and a call of it. `arguments` may hold functions of (height, width), which are called for each run."""
 
-    pipeline_class: type
+    pipeline: str | type  # By name where it can be, because an older diffusers lacks some.
     components: Callable[..., dict]
     arguments: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
+
+    @property
+    def pipeline_class(self):
+        return getattr(diffusers, self.pipeline) if isinstance(self.pipeline, str) else self.pipeline
 
     def build(self, **settings):
         """The same pipeline every time. The global random state is left alone."""

@@ -46,15 +46,15 @@ def several_controls(**settings):
     return {**components, "controlnet": diffusers.QwenImageMultiControlNetModel([components["controlnet"]])}
 
 
-def _shrink_conditions(pipeline_class):
+def _shrink_conditions(name):
     """The Edit pipelines scale every picture to a megapixel. Make that 96 x 96 pixels, for stock and wrapped alike."""
-    module = sys.modules[pipeline_class.__module__]
+    module = sys.modules[getattr(diffusers, name).__module__]
     stock = module.calculate_dimensions
     module.calculate_dimensions = functools.wraps(stock)(lambda area, ratio: stock(min(area, 96 * 96), ratio))
-    return pipeline_class
+    return name
 
 
-class QwenImage21FromEmbeddings(diffusers.QwenImage21Pipeline):
+class QwenImage21FromEmbeddings(getattr(diffusers, "QwenImage21Pipeline", object)):
     """The stock `__call__`, with seeded embeddings in place of the vision-language model, which needs torchvision."""
 
     def __init__(self, scheduler, vae, transformer, sample_sigmas=None):
@@ -117,27 +117,27 @@ _QWEN21 = {
 }
 
 CASES = {
-    "qwen": Case(diffusers.QwenImagePipeline, qwen_image, embeddings([7], [5])),
-    "qwen-img2img": Case(diffusers.QwenImageImg2ImgPipeline, qwen_image, _IMAGES),
-    "qwen-inpaint": Case(diffusers.QwenImageInpaintPipeline, qwen_image, _IMAGES),
-    "qwen-edit": Case(_shrink_conditions(diffusers.QwenImageEditPipeline), qwen_image, _IMAGES),
-    "qwen-edit-inpaint": Case(_shrink_conditions(diffusers.QwenImageEditInpaintPipeline), qwen_image, _IMAGES),
+    "qwen": Case("QwenImagePipeline", qwen_image, embeddings([7], [5])),
+    "qwen-img2img": Case("QwenImageImg2ImgPipeline", qwen_image, _IMAGES),
+    "qwen-inpaint": Case("QwenImageInpaintPipeline", qwen_image, _IMAGES),
+    "qwen-edit": Case(_shrink_conditions("QwenImageEditPipeline"), qwen_image, _IMAGES),
+    "qwen-edit-inpaint": Case(_shrink_conditions("QwenImageEditInpaintPipeline"), qwen_image, _IMAGES),
     "qwen-edit-plus": Case(
-        _shrink_conditions(diffusers.QwenImageEditPlusPipeline),
+        _shrink_conditions("QwenImageEditPlusPipeline"),
         qwen_image,
         {**_IMAGES, "image": [picture(64, 64), other_picture(32, 64)]},
         {"zero_cond_t": True},
     ),
     "qwen-layered": Case(
-        _shrink_conditions(diffusers.QwenImageLayeredPipeline),
+        _shrink_conditions("QwenImageLayeredPipeline"),
         qwen_image,
         _LAYERED,
         {"layered": True},
     ),
-    "qwen-controlnet": Case(diffusers.QwenImageControlNetPipeline, qwen_image, _IMAGES, {"controlnet": {}}),
-    "qwen-controlnet-several": Case(diffusers.QwenImageControlNetPipeline, several_controls, _TWO_CONTROLS),
+    "qwen-controlnet": Case("QwenImageControlNetPipeline", qwen_image, _IMAGES, {"controlnet": {}}),
+    "qwen-controlnet-several": Case("QwenImageControlNetPipeline", several_controls, _TWO_CONTROLS),
     "qwen-controlnet-inpaint": Case(
-        diffusers.QwenImageControlNetInpaintPipeline,
+        "QwenImageControlNetInpaintPipeline",
         qwen_image,
         _IMAGES,
         {"controlnet": {"extra_condition_channels": 4}},

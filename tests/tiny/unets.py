@@ -55,5 +55,5 @@ for _name, _prefix in (("sdxl", "StableDiffusionXL"), ("sd", "StableDiffusion"))
         ("-controlnet-img2img", "ControlNetImg2Img", _IMAGES, {"controlnets": 1}),
         ("-controlnet-inpaint", "ControlNetInpaint", _IMAGES, {"controlnets": 1}),
     ):
-        _class = getattr(diffusers, f"{_prefix}{_kind}Pipeline")
+        _class = f"{_prefix}{_kind}Pipeline"
         CASES[_name + _suffix] = Case(_class, stable_diffusion, _arguments, {"xl": _name == "sdxl", **_settings})

@@ -48,16 +48,16 @@ _INPUTS = {**_TEXT, "image": picture, "video": _video, "control_video": _video, 
 _LEARNED = {"in_channels": 8, "use_learned_positional_embeddings": True}
 
 CASES = {
-    "cogvideox": Case(diffusers.CogVideoXPipeline, cogvideox, _TEXT),
-    "cogvideox-2b": Case(diffusers.CogVideoXPipeline, cogvideox, _TEXT, {"use_rotary_positional_embeddings": False}),
-    "cogvideox-i2v": Case(diffusers.CogVideoXImageToVideoPipeline, cogvideox, _INPUTS, _LEARNED),
+    "cogvideox": Case("CogVideoXPipeline", cogvideox, _TEXT),
+    "cogvideox-2b": Case("CogVideoXPipeline", cogvideox, _TEXT, {"use_rotary_positional_embeddings": False}),
+    "cogvideox-i2v": Case("CogVideoXImageToVideoPipeline", cogvideox, _INPUTS, _LEARNED),
     "cogvideox-1.5-i2v": Case(
-        diffusers.CogVideoXImageToVideoPipeline,
+        "CogVideoXImageToVideoPipeline",
         cogvideox,
         _INPUTS,
         {"in_channels": 8, "patch_size_t": 2, "ofs_embed_dim": 8},
     ),
-    "cogvideox-v2v": Case(diffusers.CogVideoXVideoToVideoPipeline, cogvideox, _INPUTS),
-    "cogvideox-control": Case(diffusers.CogVideoXFunControlPipeline, cogvideox, _INPUTS, {"in_channels": 8}),
-    "mochi": Case(diffusers.MochiPipeline, mochi, {**_TEXT, "num_frames": 13}),
+    "cogvideox-v2v": Case("CogVideoXVideoToVideoPipeline", cogvideox, _INPUTS),
+    "cogvideox-control": Case("CogVideoXFunControlPipeline", cogvideox, _INPUTS, {"in_channels": 8}),
+    "mochi": Case("MochiPipeline", mochi, {**_TEXT, "num_frames": 13}),
 }

@@ -70,31 +70,31 @@ _ANIMATE_MODEL = {
 _TI2V = {"pipeline": {"expand_timesteps": True}}
 
 CASES = {
-    "wan": Case(diffusers.WanPipeline, wan, _TEXT),
+    "wan": Case("WanPipeline", wan, _TEXT),
     "wan-two-experts": Case(
-        diffusers.WanPipeline,
+        "WanPipeline",
         wan,
         {**_TEXT, "num_inference_steps": 4, "guidance_scale_2": 2.0},
         {"experts": ("transformer", "transformer_2"), "pipeline": {"boundary_ratio": 0.6}},
     ),
     "wan-second-expert": Case(
-        diffusers.WanPipeline, wan, _TEXT, {"experts": ("transformer_2",), "pipeline": {"boundary_ratio": 1.0}}
+        "WanPipeline", wan, _TEXT, {"experts": ("transformer_2",), "pipeline": {"boundary_ratio": 1.0}}
     ),
-    "wan-ti2v": Case(diffusers.WanPipeline, wan, _TEXT, _TI2V),
-    "wan-ti2v-image": Case(diffusers.WanImageToVideoPipeline, wan, {**_TEXT, "image": picture}, _TI2V),
-    "wan-i2v": Case(diffusers.WanImageToVideoPipeline, wan, _IMAGE, _I2V),
+    "wan-ti2v": Case("WanPipeline", wan, _TEXT, _TI2V),
+    "wan-ti2v-image": Case("WanImageToVideoPipeline", wan, {**_TEXT, "image": picture}, _TI2V),
+    "wan-i2v": Case("WanImageToVideoPipeline", wan, _IMAGE, _I2V),
     "wan-first-last": Case(
-        diffusers.WanImageToVideoPipeline,
+        "WanImageToVideoPipeline",
         wan,
         {**_IMAGE, "last_image": other_picture},
         {**_I2V, "pos_embed_seq_len": 10},
     ),
-    "wan-v2v": Case(diffusers.WanVideoToVideoPipeline, wan, {**_TEXT, "video": _video, "strength": 1.0}),
+    "wan-v2v": Case("WanVideoToVideoPipeline", wan, {**_TEXT, "video": _video, "strength": 1.0}),
     "wan-vace": Case(
-        diffusers.WanVACEPipeline,
+        "WanVACEPipeline",
         wan,
         _VACE,
         {"model": diffusers.WanVACETransformer3DModel, "vace_layers": [0, 1], "vace_in_channels": 8 + 64},
     ),
-    "wan-animate": Case(diffusers.WanAnimatePipeline, wan, _ANIMATE, _ANIMATE_MODEL),
+    "wan-animate": Case("WanAnimatePipeline", wan, _ANIMATE, _ANIMATE_MODEL),
 }

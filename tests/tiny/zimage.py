@@ -49,15 +49,13 @@ def _controlnet(pipeline_class, **controlnet):
 
 
 CASES = {
-    "zimage": Case(diffusers.ZImagePipeline, z_image, _TEXT),
-    "zimage-img2img": Case(diffusers.ZImageImg2ImgPipeline, z_image, _IMAGES),
-    "zimage-inpaint": Case(diffusers.ZImageInpaintPipeline, z_image, _IMAGES),
-    "zimage-omni": Case(diffusers.ZImageOmniPipeline, z_image, {**_TEXT, "image": [picture(64, 80)]}, {"omni": True}),
-    "zimage-controlnet": _controlnet(diffusers.ZImageControlNetPipeline),
-    "zimage-controlnet-layers": _controlnet(
-        diffusers.ZImageControlNetPipeline, add_control_noise_refiner="control_layers"
-    ),
+    "zimage": Case("ZImagePipeline", z_image, _TEXT),
+    "zimage-img2img": Case("ZImageImg2ImgPipeline", z_image, _IMAGES),
+    "zimage-inpaint": Case("ZImageInpaintPipeline", z_image, _IMAGES),
+    "zimage-omni": Case("ZImageOmniPipeline", z_image, {**_TEXT, "image": [picture(64, 80)]}, {"omni": True}),
+    "zimage-controlnet": _controlnet("ZImageControlNetPipeline"),
+    "zimage-controlnet-layers": _controlnet("ZImageControlNetPipeline", add_control_noise_refiner="control_layers"),
     "zimage-controlnet-inpaint": _controlnet(
-        diffusers.ZImageControlNetInpaintPipeline, add_control_noise_refiner="control_noise_refiner", control_in_dim=9
+        "ZImageControlNetInpaintPipeline", add_control_noise_refiner="control_noise_refiner", control_in_dim=9
     ),
 }

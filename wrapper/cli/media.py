@@ -15,6 +15,8 @@ import numpy as np
 from diffusers.utils import load_image
 from PIL import Image, ImageOps, PngImagePlugin
 
+CRF = "17"  # x264's measure of loss: this much is hard to see, and 0 is none
+
 
 def read_inputs(options: Namespace) -> dict[str, Any]:
     def read(name: str, file: str) -> Any:
@@ -46,7 +48,7 @@ def encode(pixels: np.ndarray, record: dict[str, Any], fps: int | None) -> tuple
         return file.getvalue(), ".png"
     with av.open(file, "w", format="mp4") as video:
         video.metadata["comment"] = comment
-        stream = video.add_stream("libx264", fps or 16, {"crf": "17"}, width=levels.shape[2], height=levels.shape[1])
+        stream = video.add_stream("libx264", fps or 16, {"crf": CRF}, width=levels.shape[2], height=levels.shape[1])
         for frame in levels:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame[..., :3]), "rgb24")))
         video.mux(stream.encode())

@@ -6,6 +6,7 @@ ranks that wait in them, and every rank raises the first report.
 """
 
 import json
+import re
 import threading
 import time
 import weakref
@@ -69,7 +70,9 @@ class _Watch:
 
     def settle(self, replica: Replica, error: BaseException, progress: dict[str, int]) -> bool:
         """Report `error` and learn what went wrong. Returns whether it is this rank's own."""
-        is_own = not (self.fault or isinstance(error, dist.DistError) or "gloo/transport" in str(error))
+        # gloo raises a plain RuntimeError when a peer is gone or late.
+        is_lost_peer = isinstance(error, dist.DistError) or re.search("gloo/transport|pair closure", str(error))
+        is_own = not (self.fault or is_lost_peer)
         if not is_own:
             _cut(replica)  # Ranks that wait for this one must be able to report too.
         report = {"error": f"{type(error).__name__}: {error}" if is_own else "", "progress": progress}

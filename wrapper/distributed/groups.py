@@ -44,6 +44,9 @@ ALONE = Replica(Grid(_ONE, _ONE, _ONE), Grid(_ONE, _ONE, _ONE), _ONE)
 
 
 def is_initialized() -> bool:
+    """Every use of several ranks begins with this question, so it also holds torch's floor."""
+    if torch.__version__ < "2.9.0a0":  # Compared as versions. NVIDIA's containers have alphas.
+        raise RuntimeError(f"dit-wrapper needs torch 2.9 or later, and this is {torch.__version__}. Upgrade torch.")
     if not dist.is_initialized():  # Answers without the seconds that importing xfuser takes.
         return False
     from xfuser.core.distributed import parallel_state

@@ -55,12 +55,17 @@ def load_pipeline(
         # The other models' loaders rename weights, so they must read them whole. The ranks of a host take turns.
         turn = int(os.environ.get("LOCAL_RANK", 0))
         for current in sorted(set(everyones(turn, replica))):
-            for name in classes if current == turn else ():
-                components[name] = load_whole(classes[name], folder / name, dtype)
-                if is_text_encoder(name) and replica.size > 1:
-                    shard(components[name])
-                components[name].to(own_device())
-            everyones(None, replica)
+            mismatch = None
+            try:
+                for name in classes if current == turn else ():
+                    components[name] = load_whole(classes[name], folder / name, dtype)
+                    if is_text_encoder(name) and replica.size > 1:
+                        shard(components[name])
+                    components[name].to(own_device())
+            except ValueError as error:
+                mismatch = error
+            for anyones in filter(None, everyones(mismatch, replica)):  # Raised by all, the groups stay usable.
+                raise anyones
         pipe = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **components, **denoisers)
         everyones(None, replica)
     return shard_weights(divide(pipe), text_encoders=True)

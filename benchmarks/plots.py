@@ -1,0 +1,40 @@
+"""The report's two plots. matplotlib is imported only when one is drawn."""
+
+import statistics
+
+from benchmarks import saved
+
+
+def speed(path):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(len(saved.LINKS), figsize=(12, 7), layout="constrained")
+    for axis, (link, title) in zip(axes, saved.LINKS.items(), strict=True):
+        results = saved.read(link)
+        names = [name for name in next(iter(results.values())) if name != "stock"]
+        for index, name in enumerate(names):
+            heights = [statistics.median(items.get(name, {}).get("fractions", [0])) for items in results.values()]
+            places = [case + (index - len(names) / 2 + 0.5) * 0.14 for case in range(len(results))]
+            axis.bar(places, heights, 0.14, label=name)
+        axis.set_xticks(range(len(results)), [case.replace(" ", "\n", 1) for case in results], fontsize=8)
+        axis.set(title=f"{title}, two CPU ranks", ylabel="fraction of the limit", ylim=(0, 1.1))
+        axis.axhline(1, color="grey", linewidth=0.5)
+    figure.legend(*axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.savefig(path, dpi=90)
+
+
+def caches(path):
+    from matplotlib import pyplot
+
+    figure, axis = pyplot.subplots(figsize=(9, 5), layout="constrained")
+    colours = {}
+    for series, results in saved.read("caches").items():
+        if len(results) > 1:
+            colour = colours.setdefault(series.removeprefix("cache-dit "), f"C{len(colours)}")
+            points = [[item[key] for item in results.values()] for key in ("speed-up", "psnr")]
+            axis.plot(*points, "x--" if series.startswith("cache-dit") else "o-", color=colour, label=series)
+    axis.set(title="The tiny trained model, 50 steps", xlabel="speed-up", ylabel="PSNR against all steps, dB")
+    axis.axhline(30, color="grey", linewidth=0.5)
+    axis.axvline(2, color="grey", linewidth=0.5)
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=90)
