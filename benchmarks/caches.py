@@ -80,7 +80,7 @@ def main():
     torch.set_num_threads(1)
     pipes, prompts = dict(contenders()), random.Random(0).sample(PROMPTS, len(PROMPTS))
     runs = {key: [] for key in pipes}
-    for index, first in enumerate(range(0, len(prompts), BATCH)):  # Each round has prompts and a seed of its own.
+    for index, first in enumerate([*range(0, len(prompts), BATCH)] * 2):  # Each round has a seed of its own.
         for key in random.Random(index).sample(list(pipes), len(pipes)):
             runs[key].append(run(*pipes[key], prompts[first : first + BATCH], index))
     stock, results = runs.pop(("stock", "")), {}
