@@ -21,12 +21,12 @@ class AttentionCall:
     key: Tensor
     value: Tensor
     mask: Tensor | None  # (batch, heads, queries, keys); may be 1 along the first three
-    scale: float | None
-    backend: str
     index: int  # how many calls the processor has made before this one
     processor: Any
     has_context: bool  # whether the processor was given `encoder_hidden_states`
     layout: Layout
+    scale: float | None
+    backend: str
     locally: Callable[[], Tensor]  # makes the call as the processor wrote it: right when its keys are not divided
     unsupported: str = ""  # an option of the call that only `locally` can honour
     started: ParallelAttention | None = None  # set when the values are already on their way

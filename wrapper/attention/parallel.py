@@ -52,12 +52,8 @@ class ParallelAttention:
         for index, heads in enumerate(self.rounds):
             values = self.values[index] if self.values else self._spread(self.value, heads)
             blocks.append((self._spread(key, heads), values))
-            work.append(
-                [
-                    (members, self._send_queries(query, heads, members), new_total())
-                    for members in heads.members(grid.ulysses.rank)
-                ]
-            )
+            batches = heads.members(grid.ulysses.rank)
+            work.append([(members, self._send_queries(query, heads, members), new_total()) for members in batches])
         mask = None if joining_mask is None else joining_mask()
 
         outputs = {}
@@ -105,11 +101,8 @@ class ParallelAttention:
         if list(members) == [team.rank]:
             return team.neighbours(1), [], []
         theirs = [length * (member in members) for member, length in enumerate(self._of(team, self.query_lengths))]
-        return (
-            team,
-            [self.query_lengths[self.grid.ranks.rank] * (member in members) for member in range(team.size)],
-            theirs,
-        )
+        mine = [self.query_lengths[self.grid.ranks.rank] * (member in members) for member in range(team.size)]
+        return team, mine, theirs
 
     def _of(self, group: Group, lengths: Sequence[int]) -> Sequence[int]:
         """The lengths of a group of consecutive ranks."""
@@ -155,19 +148,15 @@ class _Collector:
 
     def __init__(self, scale: float | None, backend: str) -> None:
         self.scale, self.backend = scale, backend
-        self.keys: list[Tensor] = []
-        self.values: list[Tensor] = []
-        self.masks: list[Tensor] = []
+        self.blocks: list[tuple[Tensor, Tensor, Tensor | None]] = []
 
     def add(self, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
-        self.keys.append(key)
-        self.values.append(value)
-        if mask is not None:
-            self.masks.append(mask)
+        self.blocks.append((key, value, mask))
 
     def result(self) -> Tensor:
-        mask = join(self.masks, 3) if self.masks else None
-        return kernels.attend(self.query, join(self.keys, 1), join(self.values, 1), mask, self.scale, self.backend)
+        keys, values, masks = zip(*self.blocks, strict=True)
+        mask = None if masks[0] is None else join(masks, 3)
+        return kernels.attend(self.query, join(keys, 1), join(values, 1), mask, self.scale, self.backend)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:

@@ -54,24 +54,13 @@ class ParallelProcessor:
             started = self._send_values(attn)
         calls: list[None] = []
 
-        def answer(
-            query: Tensor,
-            key: Tensor,
-            value: Tensor,
-            mask: Tensor | None,
-            scale: float | None,
-            backend: str,
-            locally: Callable[[], Tensor],
-            unsupported: str,
-        ) -> Tensor:
+        def answer(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
             if isinstance(mask, Tensor):
                 mask = mask[(None,) * (4 - mask.ndim)]
             source = (len(calls), self.stock, context is not None, self.layout)
             calls.append(None)
             receiver.answer = None  # The kernels that we call ourselves must not come back here.
-            output = self.rule(
-                AttentionCall(query, key, value, mask, scale, backend, *source, locally, unsupported, started)
-            )
+            output = self.rule(AttentionCall(query, key, value, mask, *source, **options, started=started))
             receiver.answer = answer
             return output
 

@@ -49,9 +49,9 @@ def _dispatch_stand_in(
     mask = attn_mask
     if isinstance(mask, Tensor) and mask.shape[:-1] == query.shape[:1]:  # diffusers reads this as (batch, keys).
         mask = mask[:, None, None]
-    backend = options.get("backend") or ""
-    unsupported = _unsupported(query.shape[2] != key.shape[2], dropout_p, is_causal, attention_kwargs)
-    return receiver.answer(query, key, value, mask, scale, getattr(backend, "value", backend), locally, unsupported)
+    backend = getattr(options.get("backend"), "value", options.get("backend") or "")
+    refused = _unsupported(query.shape[2] != key.shape[2], dropout_p, is_causal, attention_kwargs)
+    return receiver.answer(query, key, value, mask, scale=scale, backend=backend, locally=locally, unsupported=refused)
 
 
 def _torch_stand_in(
@@ -71,11 +71,10 @@ def _torch_stand_in(
 
     if receiver.answer is None:
         return stock()
-    # torch puts heads before tokens.
-    tensors = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-    unsupported = _unsupported(query.shape[1] != key.shape[1], dropout_p, is_causal, None)
-    output = receiver.answer(*tensors, attn_mask, scale, "native", lambda: stock().transpose(1, 2), unsupported)
-    return output.transpose(1, 2)
+    tensors = [tensor.transpose(1, 2) for tensor in (query, key, value)]  # torch puts heads before tokens.
+    refused = _unsupported(query.shape[1] != key.shape[1], dropout_p, is_causal, None)
+    options = {"scale": scale, "backend": "native", "locally": lambda: stock().transpose(1, 2), "unsupported": refused}
+    return receiver.answer(*tensors, attn_mask, **options).transpose(1, 2)
 
 
 def _unsupported(shares_keys: bool, dropout_p: float, is_causal: bool, kernel_options: dict[str, Any] | None) -> str:

@@ -61,10 +61,8 @@ class DBCache(Cache):
     max_continuous_cached_steps: int | None = None
 
     def policy(self) -> Policy:
-        limits = (self.max_cached_steps, self.max_continuous_cached_steps)
-        return Policy(
-            self.first_blocks, self.last_blocks, False, self.threshold, self.warmup_steps, self.taylor_order, *limits
-        )
+        timing = (self.warmup_steps, self.taylor_order, self.max_cached_steps, self.max_continuous_cached_steps)
+        return Policy(self.first_blocks, self.last_blocks, False, self.threshold, *timing)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,17 +36,14 @@ def parse(words: Sequence[str]) -> Namespace:
     options.shard_dit |= (options.fully_shard_degree or 1) > 1
     options.degrees = _degrees(options)
     takes_image = (options.task or "").startswith("i")
+    is_other_task, has_size = takes_image != bool(options.input_images), options.height and options.width
     conflicts = {
         "Sharding and offloading cannot both hold the weights. Use one.": options.shard_dit and options.offload,
-        "--resize_input_images needs --height and --width.": (
-            options.resize_input_images and not (options.height and options.width)
-        ),
-        f"--task {options.task} takes {'' if takes_image else 'no '}--input_images.": (
-            options.task and takes_image != bool(options.input_images)
-        ),
+        "--resize_input_images needs --height and --width.": options.resize_input_images and not has_size,
+        f"--task {options.task} takes {'' if takes_image else 'no '}--input_images.": options.task and is_other_task,
         "Give one --lora_scale for each --lora.": len(options.lora_scale or ()) not in (0, len(options.lora or ())),
         "--unet_warmup_steps needs --unet_mode.": options.unet_warmup_steps and not options.unet_mode,
-        f"--node_rank must be less than --nnodes {options.nnodes}.": ((options.node_rank or 0) >= options.nnodes),
+        f"--node_rank must be less than --nnodes {options.nnodes}.": (options.node_rank or 0) >= options.nnodes,
     }
     for message in filter(conflicts.get, conflicts):
         raise ValueError(message)

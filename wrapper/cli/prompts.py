@@ -76,7 +76,8 @@ def _decode(path: Path, encoding: str) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise _BadLine(line, f"This is not {encoding}. Save the file as UTF-8, or give --dataset_encoding.") from None
-    return text.removesuffix("\x1a")  # Some Windows tools end a file with it.
+    # What pasting from a web page or a chat leaves behind, and the mark with which some Windows tools end a file.
+    return re.sub(r"(?<![^\r\n])```\w*(?![^\r\n])", "", text.replace("\xa0", " ").removesuffix("\x1a"))
 
 
 def _lines(file: io.StringIO) -> _Rows:
@@ -123,11 +124,11 @@ def _column(name: str) -> str:
 
 def _checked(line: int, row: dict[str, Any]) -> dict[str, Any]:
     values = {name: row[name] for name in Prompt._fields if row.get(name) is not None}
-    for name in ("prompt", "negative_prompt"):
-        if not isinstance(text := values.get(name, ""), str) or "\0" in text:
+    for name in filter(values.__contains__, ("prompt", "negative_prompt")):
+        if not isinstance(text := values[name], str) or "\0" in text:
             raise _BadLine(line, f"`{name}` must be plain text, not {text!r:.60}.")
-    values["prompt"] = values.get("prompt", "").strip()
-    if not values["prompt"]:
+        values[name] = text.strip()
+    if not values.get("prompt"):
         raise _BadLine(line, "There is no `prompt`. Fill it in, or remove the row.")
     if "seed" in values:
         digits = re.fullmatch(r"(\d{1,19})(\.0)?", str(values["seed"]).strip())  # pandas writes 7 as 7.0.

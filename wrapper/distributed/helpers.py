@@ -48,9 +48,8 @@ def all_to_all(
     for shape, arriving in zip(shapes, _lengths(tensor, gather_dim, ranks, length), strict=True):
         shape[gather_dim] = arriving
     sizes = [torch.Size(shape).numel() for shape in shapes]
-    flat = exchange(
-        torch.cat([part.flatten() for part in parts]), [part.numel() for part in parts], sizes, ranks
-    ).wait()
+    outgoing = [part.flatten() for part in parts]
+    flat = exchange(torch.cat(outgoing), [len(part) for part in outgoing], sizes, ranks).wait()
     return torch.cat([part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)], gather_dim)
 
 

@@ -98,9 +98,7 @@ class Layout:
             f"according to {self._origins[name]})"
             for name in names
         )
-        return ValueError(
-            f"{finding}, which does not fit {expected}. Check these entries' axes and the inputs' shapes."
-        )
+        return ValueError(f"{finding}, which does not fit {expected}. Check these entries' axes and the input shapes.")
 
     def snapshot(self) -> "Layout":
         """A copy that later entries do not change."""

@@ -60,9 +60,8 @@ class Segment:
         if self.rows == 1:
             return tensor
         shards = tensor.split([self.owned(rank) for rank in range(self.ranks)])
-        return torch.cat(
-            [torch.unflatten(shard, 0, (self.rows, len(shard) // self.rows)) for shard in shards], 1
-        ).flatten(0, 1)
+        grids = [torch.unflatten(shard, 0, (self.rows, len(shard) // self.rows)) for shard in shards]
+        return torch.cat(grids, 1).flatten(0, 1)
 
 
 class Tokens:

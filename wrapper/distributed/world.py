@@ -79,9 +79,7 @@ def _claim_device() -> torch.device:
     cards, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # NCCL refuses two ranks on one card. A script that has started gloo itself may share cards.
     if local_ranks > cards and not dist.is_initialized():
-        raise ValueError(
-            f"{local_ranks} ranks were started on a machine with {cards} GPUs. Use --nproc_per_node={cards}."
-        )
+        raise ValueError(f"{local_ranks} ranks were started with only {cards} GPUs. Use --nproc_per_node={cards}.")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
     torch.cuda.set_device(device)
     return device

@@ -36,11 +36,8 @@ def load_pipeline(
         if not folder.is_dir():
             folder = Path(pipeline_class.download(str(model), revision=revision, use_safetensors=True))
         classes = _model_classes(folder, components)
-        denoisers = {
-            name: empty_model(classes.pop(name), folder / name, dtype)
-            for name in (*DENOISERS, "controlnet")
-            if name in classes
-        }
+        names = [name for name in (*DENOISERS, "controlnet") if name in classes]
+        denoisers = {name: empty_model(classes.pop(name), folder / name, dtype) for name in names}
         for name, denoiser in denoisers.items():  # Before anything slow.
             check_weights(denoiser, folder / name)
             if name in DENOISERS:

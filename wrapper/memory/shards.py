@@ -45,9 +45,8 @@ def shardable(block: nn.Module) -> set[nn.Parameter]:
 def weights_per_rank(model: nn.Module, ranks: int) -> int:
     """How many of a model's weights a rank keeps between forwards, when it is sharded over `ranks` ranks."""
     sharded = {weight for blocks in block_lists(model) for block in blocks for weight in shardable(block)}
-    return sum(weight[: -(-len(weight) // ranks)].numel() for weight in sharded) + sum(
-        weight.numel() for weight in set(model.parameters()) - sharded
-    )
+    kept = (weight[: -(-len(weight) // ranks)] if weight in sharded else weight for weight in model.parameters())
+    return sum(weight.numel() for weight in kept)
 
 
 class Shards:

@@ -53,10 +53,8 @@ def _attention_paths(model: nn.Module) -> list[str]:
     paths = {path for path, module in model.named_modules() if hasattr(module, "processor")}
     patterns = {path: re.sub(r"(?<=\.)\d+(?=\.)", "*", path, count=1) for path in paths}
     counts = Counter(patterns.values())
-    in_every_block = {
-        pattern for pattern in counts if counts[pattern] == len(find(model, "".join(pattern.partition("*")[:2])))
-    }
-    return sorted({pattern if pattern in in_every_block else path for path, pattern in patterns.items()})
+    blocks = {pattern: len(find(model, "".join(pattern.partition("*")[:2]))) for pattern in counts}
+    return sorted({pattern if counts[pattern] == blocks[pattern] else path for path, pattern in patterns.items()})
 
 
 def _split(entry: Any) -> Rule:

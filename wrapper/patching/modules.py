@@ -83,10 +83,8 @@ def check_plan(model: nn.Module, plan: Plan) -> None:
     check_blocks(model, plan)
     for path in plan.outputs:
         _find_entry(model, "outputs", path)
-    output_rules = [
-        rule for rules in plan.outputs.values() for rule in (rules if isinstance(rules, tuple) else [rules])
-    ]
-    if all(isinstance(rule, Split) for rule in output_rules):
+    items = [rules if isinstance(rules, tuple) else (rules,) for rules in plan.outputs.values()]
+    if all(isinstance(rule, Split) for rules in items for rule in rules):
         raise ValueError("The plan's outputs gather nothing, so each rank would return only its part. Add a Gather.")
 
     covered = set()
@@ -96,9 +94,8 @@ def check_plan(model: nn.Module, plan: Plan) -> None:
             if rule is LOCAL:
                 continue
             if not hasattr(module, "processor"):
-                raise ValueError(
-                    f"The plan's attention[{path!r}] names a {type(module).__name__}, which has no processor."
-                )
+                kind = type(module).__name__
+                raise ValueError(f"The plan's attention[{path!r}] names a {kind}, which has no processor.")
             processor_sites(module.processor, plan)
     for path, module in model.named_modules():
         if hasattr(module, "processor") and module not in covered:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -15,10 +14,11 @@ from wrapper.patching.components import controlnets_of, denoisers_of, models_of
 from wrapper.patching.forward import ParallelForward, PipelineCall, Run, pipeline_call
 from wrapper.patching.guidance import Guidance
 from wrapper.patching.offload import OFFLOAD_METHODS, move_offloading, on_own_device
-from wrapper.patching.patches import Replacement
+from wrapper.patching.patches import Call, Replacement
 from wrapper.patching.steps import Steps
 
 Pipeline = TypeVar("Pipeline")
+_Models = tuple[nn.Module, ...]
 _Kind = TypeVar("_Kind", bound="Feature")
 
 # Within a user's callback. It often runs on one rank only, where nothing may wait for the others unasked.
@@ -100,13 +100,7 @@ def _parallel_class(stock: Any) -> type:
     return type(stock.__name__, (stock,), members)
 
 
-def _call(
-    pipe: Any,
-    stock_call: Callable[..., Any],
-    bound: inspect.BoundArguments,
-    models: tuple[nn.Module, ...],
-    replica: Replica,
-) -> Any:
+def _call(pipe: Any, stock_call: Call, bound: inspect.BoundArguments, models: _Models, replica: Replica) -> Any:
     arguments, features = dict(bound.arguments), list(_features(pipe).values())
     settings = {
         "pipeline": type(pipe).__name__,
@@ -114,12 +108,8 @@ def _call(
         "features": sorted(map(repr, features)),
         "fp8": [forward.fp8 for model in models if (forward := ParallelForward.of(model))],
     }
-    check_agreement(
-        arguments | settings,
-        replica,
-        "Call the pipeline with the same arguments on every rank of a replica. "
-        "To work on different prompts at once, use data_parallel_degree.",
-    )
+    remedy = "Make the same call on every rank of a replica. For different prompts at once, use data_parallel_degree."
+    check_agreement(arguments | settings, replica, remedy)
     for feature in features:
         feature.apply(pipe)
     share_random_state(replica)
@@ -142,7 +132,7 @@ def _call(
     return result
 
 
-def _is_known(stock_call: Callable[..., Any], models: tuple[nn.Module, ...]) -> bool:
+def _is_known(stock_call: Call, models: _Models) -> bool:
     """Whether we know what this `__call__` does with its models' results, and may hand it placeholders and shards."""
     homes = {stock_call.__module__, stock_call.__module__.rpartition(".")[0]}
     for model in models:

@@ -12,9 +12,7 @@ _plans: dict[type, Plan] = {}
 def register_plan(model_class: type[nn.Module], plan: Plan) -> None:
     """Make `plan` the default for `model_class` and its subclasses."""
     if not (isinstance(model_class, type) and issubclass(model_class, nn.Module) and isinstance(plan, Plan)):
-        raise TypeError(
-            f"register_plan takes a model's class and a Plan, not {model_class!r:.80} and {type(plan).__name__}."
-        )
+        raise TypeError(f"register_plan takes a model's class and a Plan, not {model_class!r:.80} and {plan!r:.80}.")
     _plans[model_class] = plan
 
 

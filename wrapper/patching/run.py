@@ -32,11 +32,8 @@ def plan_patches(model: nn.Module, plan: Plan, layout: Layout) -> Iterator[Patch
     for path, attention_rule in plan.attention.items():
         for module in find(model, path) if attention_rule is not LOCAL else ():
             sites.update({(id(site[0]), site[1]): site for site in processor_sites(module.processor, plan)})
-            yield (
-                vars(module),
-                "processor",
-                parallel_processor(module.processor, attention_rule, f"attention[{path!r}]", layout),
-            )
+            processor = parallel_processor(module.processor, attention_rule, f"attention[{path!r}]", layout)
+            yield vars(module), "processor", processor
     yield from sites.values()
     if (checkpoint := getattr(model, "_gradient_checkpointing_func", None)) is not None:
         yield vars(model), "_gradient_checkpointing_func", partial(_checkpoint, checkpoint, model, plan, layout)
@@ -70,14 +67,7 @@ def unbind(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]
 
 
 def _with_inputs(
-    path: str,
-    rules: Mapping[Any, Rule],
-    names: tuple[str, ...],
-    layout: Layout,
-    call: Call,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    path: str, rules: Any, names: tuple[str, ...], layout: Layout, call: Call, /, *args: Any, **kwargs: Any
 ) -> Any:
     arguments = bind(names, args, kwargs)
     apply_input_rules(path, rules, names, arguments, layout)

@@ -67,10 +67,10 @@ def _gather(value: Any, layout: Layout) -> Any:
     return tree_map_only(Tensor, layout.notes["bands"].gather, value)
 
 
-_CONDITIONS = (
-    "timestep", "encoder_hidden_states", "class_labels", "timestep_cond", "attention_mask", "added_cond_kwargs"
-)  # fmt: skip
+_CONDITIONS = ("timestep", "timestep_cond", "class_labels", "added_cond_kwargs")
+_TEXT = ("encoder_hidden_states", "attention_mask")
 _MAPS = ("down_block_additional_residuals", "mid_block_additional_residual", "down_intrablock_additional_residuals")
+_PIPELINES = ("stable_diffusion", "stable_diffusion_xl", "controlnet")
 _NO_PAG = "Perturbed-attention guidance is not supported. Use the pipeline without PAG."
 
 PLAN = Plan(
@@ -80,19 +80,15 @@ PLAN = Plan(
     outputs={"": _gather},
     layers=LAYERS,
     attention={"**.attn1": _attend, "**.attn2": LOCAL},
-    guidance=Batched("sample", *_CONDITIONS, *_MAPS, "encoder_attention_mask"),
-    pipelines=tuple(
-        f"diffusers.pipelines.{name}" for name in ("stable_diffusion", "stable_diffusion_xl", "controlnet")
-    ),
-    refused_processors=dict.fromkeys(
-        ("PAGIdentitySelfAttnProcessor2_0", "PAGCFGIdentitySelfAttnProcessor2_0"), _NO_PAG
-    ),
+    guidance=Batched("sample", *_CONDITIONS, *_TEXT, *_MAPS, "encoder_attention_mask"),
+    pipelines=tuple(f"diffusers.pipelines.{name}" for name in _PIPELINES),
+    refused_processors={"PAGIdentitySelfAttnProcessor2_0": _NO_PAG, "PAGCFGIdentitySelfAttnProcessor2_0": _NO_PAG},
 )
 # Its residuals are made whole, because in guess mode the pipeline adds zeros to their batch.
 CONTROLNET_PLAN = replace(
     PLAN,
     inputs={"": {"sample": _split, "controlnet_cond": _split}},
-    guidance=Batched("sample", *_CONDITIONS, "controlnet_cond"),
+    guidance=Batched("sample", *_CONDITIONS, *_TEXT, "controlnet_cond"),
 )
 
 MODELS = (UNet2DConditionModel,)
@@ -109,9 +105,7 @@ def parallelize_unet(pipe: Pipeline, mode: str = "full_sync", warmup_steps: int 
     if mode not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
     if type(warmup_steps) is not int or warmup_steps < 1:
-        raise ValueError(
-            f"warmup_steps must be at least 1, since the first step has no other before it: {warmup_steps!r}."
-        )
+        raise ValueError(f"warmup_steps must be at least 1, as the first step has none before it: {warmup_steps!r}.")
     prepare = partial(_cut_bands, exact_steps=None if mode == "full_sync" else warmup_steps)
     plans = dict.fromkeys(required_denoisers(pipe), PLAN)
     plans |= {net: CONTROLNET_PLAN for net in controlnets_of(pipe) if isinstance(net, ControlNetModel)}

@@ -39,10 +39,8 @@ def _convolve(layer: Any, sharing: Sharing, band: Tensor, weight: Tensor, bias: 
         return between_halos(above, band, below)
     output = type(layer)._conv_forward(layer, band, weight, bias)
     above, below = halos()
-    edges = between_halos(
-        torch.cat([torch.cat([above, band[..., :2, :]], -2), torch.cat([band[..., -2:, :], below], -2)])
-    )
-    output[..., :1, :], output[..., -1:, :] = edges.chunk(2)
+    top, bottom = torch.cat([above, band[..., :2, :]], -2), torch.cat([band[..., -2:, :], below], -2)
+    output[..., :1, :], output[..., -1:, :] = between_halos(torch.cat([top, bottom])).chunk(2)
     return output
 
 

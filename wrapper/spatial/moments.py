@@ -30,9 +30,7 @@ def merge_moments(parts: Tensor) -> tuple[Tensor, Tensor]:
 def normalise(tensor: Tensor, mean: Tensor, variance: Tensor, layer: nn.GroupNorm) -> Tensor:
     """Apply `layer` with these statistics, in one pass: it is a batch norm with a channel for each sample's channel."""
     batch, channels = tensor.shape[:2]
-    statistics = [
-        item.float().repeat_interleave(channels // layer.num_groups, 1).flatten() for item in (mean, variance)
-    ]
+    mean, variance = torch.stack([mean, variance]).float().repeat_interleave(channels // layer.num_groups, 2).flatten(1)
     weight, bias = (None if item is None else item.float().repeat(batch) for item in (layer.weight, layer.bias))
     flat = tensor.reshape(1, batch * channels, -1)
-    return nn.functional.batch_norm(flat, statistics[0], statistics[1], weight, bias, eps=layer.eps).view(tensor.shape)
+    return nn.functional.batch_norm(flat, mean, variance, weight, bias, eps=layer.eps).view(tensor.shape)

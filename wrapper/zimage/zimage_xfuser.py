@@ -28,14 +28,12 @@ def _attention(stages: dict[str, str]) -> dict[str, Attend]:
 
 _REFINERS = {"noise_refiner": "image", "context_refiner": "text", "siglip_refiner": "siglip"}
 _STAGES = {**_REFINERS, "layers": "joint"}
+_PER_TOKEN = ("x", "freqs_cis", "noise_mask")
 
 PLAN = Plan(
     inputs={
         "": {"controlnet_block_samples": Residuals(Split("joint"))},
-        **{
-            f"{blocks}.*": dict.fromkeys(("x", "freqs_cis", "noise_mask"), Split(segment))
-            for blocks, segment in _STAGES.items()
-        },
+        **{f"{blocks}.*": dict.fromkeys(_PER_TOKEN, Split(segment)) for blocks, segment in _STAGES.items()},
         "all_final_layer.*": {"noise_mask": Split("joint")},
     },
     outputs={
@@ -61,12 +59,8 @@ def _end_refining(stack: Tensor, layout: Layout) -> Tensor:
     return stack
 
 
-_CONTROL_STAGES = {
-    "control_noise_refiner": "image",
-    "noise_refiner": "image",
-    "context_refiner": "text",
-    "control_layers": "joint",
-}
+_SHARED_STAGES = {"noise_refiner": "image", "context_refiner": "text"}
+_CONTROL_STAGES = {"control_noise_refiner": "image", **_SHARED_STAGES, "control_layers": "joint"}
 
 # A control block takes its own state first, and returns it stacked with the hints on a new leading axis.
 CONTROLNET_PLAN = Plan(
