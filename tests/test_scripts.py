@@ -28,8 +28,11 @@ def script_arguments(name, folder, output):
 
 
 def run_script(name, arguments):
+    """The pixels that the script saves, before a video's lossy coding spreads a difference of one level."""
     with patch.object(sys, "argv", ["generate.py", *arguments]):
-        runpy.run_path(str(ROOT / name / "generate.py"), run_name="__main__")
+        names = runpy.run_path(str(ROOT / name / "generate.py"), run_name="__main__")
+    result = np.asarray(names["video" if name in FRAMES else "image"])
+    return result.astype(int) if result.dtype == np.uint8 else 255 * result
 
 
 def pixels(path):
@@ -44,12 +47,13 @@ def test_a_script_saves_on_two_ranks_what_it_saves_on_one(ranks, name, tmp_path)
     settings = {"max_text_seq_length": 226} if name == "cogvideox" else {}
     CASES[name].build(**settings).save_pretrained(tmp_path / "model")
     one, two = (tmp_path / f"{count}.{'mp4' if name in FRAMES else 'png'}" for count in (1, 2))
-    ranks.run_uninitialised(1, run_script, name, script_arguments(name, tmp_path / "model", one))
-    ranks.run_uninitialised(2, run_script, name, [*script_arguments(name, tmp_path / "model", two), "--cfg-degree=2"])
+    (alone,) = ranks.run_uninitialised(1, run_script, name, script_arguments(name, tmp_path / "model", one))
+    arguments = [*script_arguments(name, tmp_path / "model", two), "--cfg-degree=2"]
+    divided, _ = ranks.run_uninitialised(2, run_script, name, arguments)
     assert pixels(two).shape == ((FRAMES[name], 80, 48, 3) if name in FRAMES else (80, 48, 3))
     assert pixels(two).std() > 1
     # The scripts run in bf16, where only the split of guidance can be asked to match to a level or so.
-    assert np.abs(pixels(two).astype(int) - pixels(one)).mean() < 1
+    assert np.abs(divided - alone).mean() < 1
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])

@@ -61,8 +61,9 @@ def test_transfers_overlap_with_projections_and_with_attention(ranks, layout, na
     letters = {"all_to_all_single": "s", "addmm": "p", "mm": "p", "wait_tensor": "w"}
     for _, operators in ranks.run(layout, _last_block, name, fewest_rows=1):
         order = "".join("a" if "scaled_dot_product" in item else letters.get(item, "") for item in operators)
-        # Values leave, queries and keys are projected and leave; the first output leaves before the second round.
-        assert "psspp" in order and "sssswwwaswwwasww" in order, order
+        # Values leave before queries and keys are projected. A rank attends with its own queries while its partner's
+        # arrive, sends the first output before the second round, and ends with its own while the last one returns.
+        assert "psspp" in order and "ssss" + "wwawas" + "wwwasa" + "ww" in order, order
 
 
 @pytest.mark.parametrize("layout", ["U2"])

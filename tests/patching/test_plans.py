@@ -12,6 +12,7 @@ import wrapper
 from tests.parity import TOLERANCE, assert_exact, build, compare, distance, error_of, forward_arguments, on_device
 from tests.tiny.parts import noise
 from wrapper import LOCAL, Attend, Gather, Split
+from wrapper.patching.registry import import_models
 from wrapper.wan.wan_xfuser import PLAN
 
 
@@ -153,3 +154,12 @@ def _narrower_blocks():
     for block in wrapped.transformer.transformer_blocks:
         block.__class__ = NarrowerBlock
     return [compare("qwen", stock, wrapper.parallelize(wrapped))]
+
+
+def test_a_model_that_the_installed_diffusers_lacks_leaves_the_others(tmp_path, monkeypatch):
+    (tmp_path / "too_new.py").write_text("from diffusers import ModelOfNextYear")
+    (tmp_path / "broken.py").write_text("import a_package_that_is_not_installed")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert import_models("too_new", "wrapper.flux.flux1") == (diffusers.FluxTransformer2DModel,)
+    with pytest.raises(ImportError):
+        import_models("broken")
