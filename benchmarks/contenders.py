@@ -32,7 +32,7 @@ _XFUSER_CLASSES = {
 
 def xfuser(pipe, ulysses, ring):
     from xfuser import xFuserArgs
-    from xfuser.core.distributed import initialize_runtime_state
+    from xfuser.core.distributed import get_runtime_state, initialize_runtime_state
     from xfuser.model_executor.layers import usp
     from yunchang.globals import PROCESS_GROUP
 
@@ -41,6 +41,7 @@ def xfuser(pipe, ulysses, ring):
     _lend_flash_attention_to_the_cpu()
     arguments = xFuserArgs(model="random", ulysses_degree=ulysses, ring_degree=ring, attention_backend="sdpa_flash")
     initialize_runtime_state(pipe, arguments.create_config()[0])
+    get_runtime_state().max_condition_sequence_length = 0  # Its FLUX reads this, but uses it only for PipeFusion.
     file, name = _XFUSER_CLASSES[type(model).__name__]
     model_class = getattr(
         importlib.import_module(f"xfuser.model_executor.models.transformers.transformer_{file}"), name

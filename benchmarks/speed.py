@@ -29,14 +29,15 @@ def prepare(contender, family, is_guided, layout, size):
     @torch.no_grad()
     def run():
         if is_guided:
-            return pipe(**arguments, generator=torch.Generator().manual_seed(0))[0]
-        return pipe.transformer(**arguments, return_dict=False)[0]
+            return pipe(**arguments, generator=torch.Generator().manual_seed(0))[0][0]
+        # The copy waits for a result that is still on its way.
+        return pipe.transformer(**arguments, return_dict=False)[0][0].clone()
 
     try:
         degrees = ranks.degrees(layout)
         CONTENDERS[contender][0](pipe, degrees["ulysses_degree"], degrees["ring_degree"])
         measures.prepared[contender] = run
-        return run()[0].float().cpu().numpy()
+        return run().float().cpu().numpy()
     except Exception as error:
         if CONTENDERS[contender][1] == "ours":
             raise
