@@ -11,15 +11,15 @@ from tests.parity import distance
 from tests.ranks import Ranks
 from tests.tiny.parts import noise, randomise_zeros
 
-# The real models' layers, at a quarter of their width.
+# The real models' layers and widths. In narrower ones, a band gets torch's slow CPU kernel for small 3D convolutions.
 _IMAGE = {
     "down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4,
-    "block_out_channels": (32, 64, 128, 128), "layers_per_block": 2, "latent_channels": 16,
+    "block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "latent_channels": 16,
 }  # fmt: skip
 CASES = {
-    "FLUX.1 and Z-Image, 512 x 512": (diffusers.AutoencoderKL, _IMAGE, (1, 16, 64, 64)),
-    "Qwen-Image, 512 x 512": (diffusers.AutoencoderKLQwenImage, {"base_dim": 24}, (1, 16, 1, 64, 64)),
-    "Wan, 9 frames of 256 x 256": (diffusers.AutoencoderKLWan, {"base_dim": 24}, (1, 16, 3, 32, 32)),
+    "FLUX.1 and Z-Image, 256 x 128": (diffusers.AutoencoderKL, _IMAGE, (1, 16, 32, 16)),
+    "Qwen-Image, 256 x 128": (diffusers.AutoencoderKLQwenImage, {}, (1, 16, 1, 32, 16)),
+    "Wan, 5 frames of 256 x 64": (diffusers.AutoencoderKLWan, {}, (1, 16, 2, 32, 8)),
 }
 
 
@@ -43,7 +43,7 @@ def peaks():
     return [measures.peak_megabytes(measures.prepared[contender]) for contender in ("stock", "dit-wrapper")]
 
 
-def main(rounds=9):
+def main(rounds=7):
     results, ranks = {}, Ranks()
     for case in CASES:
         error = max(ranks.run("U2", prepare, case))

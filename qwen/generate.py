@@ -24,7 +24,7 @@ parser.add_argument("--cfg-degree", type=int, default=1)
 args = parser.parse_args()
 
 world = wrapper.initialize(ulysses_degree=args.ulysses_degree, ring_degree=args.ring_degree, cfg_degree=args.cfg_degree)
-pipe = QwenImagePipeline.from_pretrained(args.model, dtype=torch.bfloat16).to(world.device)
+pipe = QwenImagePipeline.from_pretrained(args.model, torch_dtype=torch.bfloat16).to(world.device)
 parallelize_transformer(pipe)
 
 image = pipe(

@@ -27,7 +27,7 @@ args = parser.parse_args()
 
 world = wrapper.initialize(ulysses_degree=args.ulysses_degree, ring_degree=args.ring_degree, cfg_degree=args.cfg_degree)
 dtypes = {"vae": torch.float32, "default": torch.bfloat16}
-pipe = WanPipeline.from_pretrained(args.model, dtype=dtypes).to(world.device)
+pipe = WanPipeline.from_pretrained(args.model, torch_dtype=dtypes).to(world.device)
 parallelize_transformer(pipe)
 
 video = pipe(

@@ -21,8 +21,9 @@ from tests.patching.test_changes import _lora_weights
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
-from wrapper.cli import media
+from wrapper.cli import media, options, prompts, records
 from wrapper.cli.main import main
+from wrapper.cli.runner import Runner
 
 
 @pytest.fixture(scope="module")
@@ -104,8 +105,6 @@ def test_a_result_has_the_flags_that_make_it_again(ranks, saved, name, tmp_path)
 
 def test_fingerprints_never_change(tmp_path):
     """Stopped runs are resumed by them, also after an upgrade."""
-    from wrapper.cli import options, prompts, records
-
     parsed = options.parse(["--model", "FLUX.1-dev", "--prompt", "a cat", "--output_directory", str(tmp_path)])
     fingerprint = records.Records(parsed, wrapper.degrees.Degrees()).fingerprint(*prompts.from_options(parsed))
     assert fingerprint == "cb213834e7eb5ecd"
@@ -151,6 +150,18 @@ def _reset_backend():
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
     _AttentionBackendRegistry.set_active_backend(AttentionBackendName.NATIVE)
+
+
+def test_the_dtype_reaches_every_model(ranks, saved, inputs, tmp_path):
+    words = [*saved("flux"), *inputs("--controlnet @controlnet --input control_image=@photo.jpg"), "--prompt", "a"]
+    assert ranks.run_uninitialised(1, _dtypes, *words, "--dtype", "bfloat16") == [{torch.bfloat16}]
+
+
+def _dtypes(*words):
+    settings = options.parse([str(word) for word in words])
+    runner = Runner(settings, prompts.from_options(settings))
+    runner.load(sharded=False)
+    return {getattr(runner.pipe, name).dtype for name in ("transformer", "controlnet", "vae", "text_encoder")}
 
 
 def test_compiling_reaches_the_blocks(ranks, saved, tmp_path):

@@ -1,6 +1,7 @@
 """A pipeline on this rank, set up and called as the options say."""
 
 import time
+import warnings
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
@@ -41,13 +42,14 @@ class Runner:
     def load(self, sharded: bool) -> None:
         """Load the pipeline, with everything that does not depend on the layout."""
         options, device = self.options, self.world.device
-        pipeline_class, parts = type(self.outline.pipe), {"dtype": getattr(torch, options.dtype)}
+        pipeline_class, dtype, parts = type(self.outline.pipe), getattr(torch, options.dtype), {}
+        warnings.filterwarnings("ignore", "`torch_dtype`")  # The oldest diffusers that we support ignores `dtype`.
         if options.controlnet:
-            parts["controlnet"] = diffusers.AutoModel.from_pretrained(options.controlnet, **parts)
+            parts["controlnet"] = diffusers.AutoModel.from_pretrained(options.controlnet, torch_dtype=dtype)
         if sharded:
-            pipe = wrapper.load_pipeline(options.model, pipeline_class=pipeline_class, **parts)
+            pipe = wrapper.load_pipeline(options.model, dtype=dtype, pipeline_class=pipeline_class, **parts)
         else:
-            pipe = pipeline_class.from_pretrained(options.model, **parts)
+            pipe = pipeline_class.from_pretrained(options.model, torch_dtype=dtype, **parts)
         self.pipe = pipe
         pipe.set_progress_bar_config(disable=True)
         adapters = {f"lora_{index}": source for index, source in enumerate(options.lora or ())}

@@ -5,6 +5,7 @@ FSDP2's own hooks gather only for a block that runs, and stand inside compiled c
 a holder that is never called, and gathering is asked for here.
 """
 
+import ctypes
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -14,8 +15,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import Work
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 
 from wrapper.distributed.groups import current_replica, own_device
@@ -49,6 +52,23 @@ def weights_per_rank(model: nn.Module, ranks: int) -> int:
     return sum(weight.numel() for weight in kept)
 
 
+class _GatherInPlace(DefaultAllGather):
+    """gloo's own all-gather goes through a second copy of the whole block."""
+
+    def __call__(self, output_tensor: Any, input_tensor: Any, group: Any, async_op: bool = False) -> Any:
+        parts = output_tensor.chunk(group.size())  # FSDP2 has already put this rank's shard in its place.
+        return _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)])
+
+
+class _Works(Work):
+    def __init__(self, works: list[Work]) -> None:
+        super().__init__()
+        self.works = works
+
+    def wait(self, timeout: Any = None) -> bool:
+        return all(work.wait() for work in self.works)
+
+
 class Shards:
     def __init__(self, model: nn.Module) -> None:
         self.group = current_replica().device_group
@@ -65,6 +85,8 @@ class Shards:
                 holder = nn.Module()
                 holder.block = block
                 fully_shard(holder, mesh=mesh, ignored_params=set(block.parameters()) - shardable(block))
+                if own_device().type == "cpu":
+                    holder.set_custom_all_gather(_GatherInPlace())  # type: ignore[operator]
                 vars(block)["_holder"] = holder
         self.dtype = self._first_shard().dtype
 
@@ -116,6 +138,8 @@ class Shards:
             return call(*args, **kwargs)
         finally:
             block._holder.reshard()
+            if own_device().type == "cpu":  # glibc would keep the freed blocks, and seldom reuse them.
+                ctypes.CDLL(None).malloc_trim(0)
 
     def _drop_prefetch(self) -> None:
         if self.prefetch is not None:
