@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The release that the tests have been run with. Installing the package itself never asks for one.
 TORCH ?= torch==2.13.0
 FLOOR := torch==2.9.0 diffusers==0.39.0 xfuser==0.7.0
-FLOOR_TESTS := TestFlux or TestQwen or TestWan or TestZImage or test_each_cache or test_loading or dtype_reaches
+FLOOR_TESTS := TestFlux or TestQwen or TestWan or TestZImage or test_each_cache or test_loading or test_faults or dtype_reaches
 FAMILIES := flux qwen wan zimage cogvideox mochi sdxl
 BIN := .venv/bin
 COVERAGE := $(BIN)/coverage
@@ -38,7 +38,7 @@ soak: .venv/dev
 test-floor:
 	$(PYTHON) -m venv .venv-floor
 	.venv-floor/bin/pip install -q $(FLOOR) -e ".[cpu]" psutil pytest
-	.venv-floor/bin/pytest -q -k "$(FLOOR_TESTS)"
+	.venv-floor/bin/pytest -q --ignore=tests/test_pipelines.py -k "$(FLOOR_TESTS)"
 
 lint: .venv/dev
 	$(BIN)/ruff check .

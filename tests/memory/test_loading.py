@@ -39,7 +39,7 @@ def _from_hub(folder):
     with patch.object(diffusers.DiffusionPipeline, "download", return_value=str(folder)) as download:
         pipe = wrapper.load_pipeline("someone/wan")
     assert download.call_args.args == ("someone/wan",)
-    stock = diffusers.WanPipeline.from_pretrained(folder, dtype=torch.bfloat16).to(rank_process.world.device)
+    stock = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=torch.bfloat16).to(rank_process.world.device)
     return compare("wan", stock, pipe).distance
 
 

@@ -81,7 +81,7 @@ def test_bf16_with_some_weights_kept_in_fp32(ranks, layout, tmp_path):
 
 
 def _bf16(folder):
-    pipe = CASES["wan"].pipeline_class.from_pretrained(folder, dtype=torch.bfloat16).to(rank_process.world.device)
+    pipe = CASES["wan"].pipeline_class.from_pretrained(folder, torch_dtype=torch.bfloat16).to(rank_process.world.device)
     stock = call("wan", pipe)
     error = outcome(call("wan", sharded(pipe)), stock).distance
     return error, {weight.dtype for weight in pipe.transformer.blocks.parameters()}
