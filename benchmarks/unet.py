@@ -59,7 +59,7 @@ def seconds_per_step(contender):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--link", choices=["loopback", "slow"], required=True, help="what to file the results under")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options, ranks = parser.parse_args(), Ranks()
     distances = ranks.run("U2", prepare)[0]
     times = measures.interleave(lambda name: ranks.run("U2", seconds_per_step, name), ("stock", *MODES), options.rounds)
