@@ -55,15 +55,23 @@ def test_collectives_and_bytes_per_block(ranks, layout, name, changes, tokens, m
         assert not {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal"} & set(operators)  # host waits
 
 
-@pytest.mark.parametrize("layout", ["U2"])
+# Sends, projections, waits and attention kernels. Values leave before queries and keys are projected.
+ORDERS = {
+    # A rank attends with its own queries while its partner's arrive, sends the first output before the second round,
+    # and ends with its own while the last one returns.
+    "U2": ("psspp", "ssss" + "wwawas" + "wwwasa" + "ww"),
+    # Each round's keys leave before it attends to them, and nothing is waited for until all of its own are done.
+    "R2": ("psssspp", "sa" * 4 + "wwa" * 4),
+}
+
+
+@pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize("name", BLOCKS)
 def test_transfers_overlap_with_projections_and_with_attention(ranks, layout, name):
     letters = {"all_to_all_single": "s", "addmm": "p", "mm": "p", "wait_tensor": "w"}
     for _, operators in ranks.run(layout, _last_block, name, fewest_rows=1):
         order = "".join("a" if "scaled_dot_product" in item else letters.get(item, "") for item in operators)
-        # Values leave before queries and keys are projected. A rank attends with its own queries while its partner's
-        # arrive, sends the first output before the second round, and ends with its own while the last one returns.
-        assert "psspp" in order and "ssss" + "wwawas" + "wwwasa" + "ww" in order, order
+        assert all(part in order for part in ORDERS[layout]), order
 
 
 @pytest.mark.parametrize("layout", ["U2"])

@@ -35,10 +35,13 @@ class ParallelAttention:
         self.rounds = plan_rounds(heads, grid.ulysses.size, rows_per_head, value.device.type == "cpu")
         self.value = self._outgoing("v", keys.keep_owned(value, 1, grid.ranks.rank))
         self.values: list[Transfer] = []
+        self.next_values: list[Transfer] = []  # from the row before this one
 
     def send_values(self) -> None:
         """Start sending all values now, for a caller that still has queries and keys to compute."""
         self.values = [self._spread(self.value, heads) for heads in self.rounds]
+        if self.grid.ulysses.size == 1:  # The row's values are all here, so they can start around the ring.
+            self.next_values = [self._pass_on(values.wait(), step=0) for values in self.values]
 
     def __call__(self, query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
         grid, ring = self.grid, self.grid.ring
@@ -58,12 +61,12 @@ class ParallelAttention:
 
         outputs = {}
         for step in range(ring.size):
-            key_span, next_span = self._row_span(ring.rank - step), self._row_span(ring.rank - step - 1)
+            key_span = self._row_span(ring.rank - step)
             for index, heads in enumerate(self.rounds):
                 key, value = blocks[index][0].wait(), blocks[index][1].wait()
                 if step + 1 < ring.size:
-                    arriving = next_span.stop - next_span.start
-                    blocks[index] = (shift(key, arriving, ring), shift(value, arriving, ring))
+                    values = self.next_values.pop(0) if self.next_values else self._pass_on(value, step)
+                    blocks[index] = (self._pass_on(key, step), values)
                 key, value = self._incoming("k", key), self._incoming("v", value)
                 for members, queries, total in work[index]:
                     if step == 0:
@@ -83,6 +86,10 @@ class ParallelAttention:
         row, blocks = self.grid.ulysses, _blocks(tensor, heads)
         for_each_rank = blocks.expand(row.size // heads.team, *blocks.shape).flatten(0, 2)
         return exchange(for_each_rank, [len(tensor)] * row.size, self._of(row, self.key_lengths), row)
+
+    def _pass_on(self, block: Tensor, step: int) -> Transfer:
+        arriving = self._row_span(self.grid.ring.rank - step - 1)
+        return shift(block, arriving.stop - arriving.start, self.grid.ring)
 
     def _send_queries(self, query: Tensor, heads: Round, members: range) -> Transfer:
         """Trade with these members of the team: (their tokens, batch, own block, dim) arrives."""
