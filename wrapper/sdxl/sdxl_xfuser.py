@@ -45,7 +45,7 @@ def _cut_bands(model: Any, arguments: Arguments, layout: Layout, exact_steps: in
 
 
 def _attend(call: AttentionCall) -> Tensor:
-    """This band's queries attend to every band's keys and values."""
+    """This band's queries attend to its own keys and values while the other bands' arrive, and then to those."""
     bands, sharing = call.layout.notes["bands"], call.layout.notes["sharing"]
     if bands.ranks.size == 1:
         return call.locally()
@@ -53,10 +53,10 @@ def _attend(call: AttentionCall) -> Tensor:
         raise ValueError(f"Self-attention with {call.unsupported or 'a mask'} cannot be cut into bands. Leave it out.")
     query, key, value = (as_autocast_would(tensor) for tensor in (call.query, call.key, call.value))
     fresh = torch.stack([key.transpose(0, 1), value.transpose(0, 1)], 1)  # (tokens, 2, batch, heads, head_dim)
-    parts = sharing.from_all(fresh, bands.tokens(len(fresh)))
-    parts[bands.ranks.rank] = fresh
-    key, value = torch.cat(parts).movedim(0, 2)
-    return kernels.attend(query, key, value, None, call.scale, call.backend)
+    others, _ = sharing.from_others(fresh, bands.tokens(len(fresh)))
+    own = kernels.attend_partly(query, key, value, None, call.scale)
+    key, value = others.wait().movedim(0, 2)
+    return kernels.merge(own, kernels.attend_partly(query, key, value, None, call.scale))[0].to(query.dtype)
 
 
 def _split(value: Any, layout: Layout) -> Any:

@@ -59,10 +59,10 @@ def group_norm(layer: nn.GroupNorm, layout: Layout) -> dict[str, Any]:
 
 def _normalise(layer: nn.GroupNorm, sharing: Sharing, band: Tensor) -> Tensor:
     fresh = local_moments(band, layer.num_groups)
-    everyones = sharing.from_all(fresh[None], [1] * sharing.ranks.size)
-    mean, variance = merge_moments(torch.cat(everyones))
+    others, mine = sharing.from_others(fresh[None], [1] * sharing.ranks.size)
+    mean, variance = merge_moments(torch.cat([mine, others.wait()]))
     if sharing.is_stale:  # The whole map's mean and mean square are taken to have moved as this band's have.
-        (_, own_mean, own_variance), (_, old_mean, old_variance) = fresh, everyones[sharing.ranks.rank][0]
+        (_, own_mean, own_variance), (_, old_mean, old_variance) = fresh, mine[0]
         square = variance + mean**2 + (own_variance + own_mean**2) - (old_variance + old_mean**2)
         mean = mean + own_mean - old_mean
         variance = torch.where(square > mean**2, square - mean**2, own_variance)

@@ -16,13 +16,11 @@ class Sharing:
         self.ranks, self.history, self.is_stale = ranks, history, is_stale
         self._count = 0
 
-    def from_all(self, mine: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-        """Each rank's tensor, of `lengths[rank]` rows. If they are stale, then this rank's own is too."""
+    def from_others(self, mine: Tensor, lengths: Sequence[int]) -> tuple[Transfer, Tensor]:
+        """Start joining the other ranks' tensors, of `lengths[rank]` rows. With them, this rank's of the same step."""
         others = [length * (rank != self.ranks.rank) for rank, length in enumerate(lengths)]
         sent = mine.expand(self.ranks.size - 1, *mine.shape).flatten(0, 1)
-        transfer = exchange(sent, [len(mine) * bool(length) for length in others], others, self.ranks)
-        transfer, mine = self._choose(transfer, mine)
-        return [part if len(part) else mine for part in transfer.wait().split(others)]
+        return self._choose(exchange(sent, [len(mine) * bool(length) for length in others], others, self.ranks), mine)
 
     def halos(self, band: Tensor) -> Callable[[], list[Tensor]]:
         """Start trading edges of (..., rows, columns). Call the result for the row above and the row below this band.
