@@ -27,8 +27,8 @@ def attend_partly(
     """Attention over some of the keys, with the log-sum-exp (batch, queries, heads, 1) that `merge` needs."""
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     bias = None if mask is None else _as_bias(mask, query.dtype)
-    kernel = _cpu_kernel if query.device.type == "cpu" else _gpu_kernel
-    output, log_sum = kernel(query, key, value, bias, scale)
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu if query.device.type == "cpu" else _gpu_kernel
+    output, log_sum = kernel(query, key, value, attn_mask=bias, scale=scale)
     log_sum = log_sum.unsqueeze(-1)
     if bias is not None:
         # Kernels disagree on what a query with no visible key gives. Make it weigh nothing, and keep it finite.
@@ -52,20 +52,13 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.nn.functional.pad(bias.to(dtype), (0, -keys % 16)).contiguous()[..., :keys]
 
 
-def _cpu_kernel(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=scale)
-
-
 def _gpu_kernel(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    request = torch.backends.cuda.SDPAParams(query, key, value, bias, 0.0, False, False)
+    request = torch.backends.cuda.SDPAParams(query, key, value, attn_mask, 0.0, False, False)
     if query.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(request):
         return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
-    if bias is not None:
-        bias = bias.expand(*query.shape[:3], key.shape[2])
+    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
     output, log_sum, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
         query, key, value, bias, compute_log_sumexp=True, scale=scale
     )
