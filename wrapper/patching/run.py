@@ -4,6 +4,7 @@ Modules and processors are looked up anew each time, and left as they were found
 forwards (LoRA layers, processors, compiled blocks) is picked up, and modules that two models share need no care.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -25,8 +26,8 @@ def plan_patches(model: nn.Module, plan: Plan, layout: Layout) -> Iterator[Patch
     for path, rule in plan.outputs.items():
         for module in find(model, path) if path else ():
             yield around(module, partial(_with_output, path, rule, layout))
-    for layer_class, layer_rule in plan.layers.items():
-        for layer in (module for module in model.modules() if isinstance(module, layer_class)):
+    for layer, (kind, layer_rule) in itertools.product(model.modules() if plan.layers else (), plan.layers.items()):
+        if isinstance(layer, kind):
             yield from replacing_methods(layer, layer_rule(layer, layout))
     sites = {}
     for path, attention_rule in plan.attention.items():

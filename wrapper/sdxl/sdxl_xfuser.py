@@ -52,10 +52,10 @@ def _attend(call: AttentionCall) -> Tensor:
     if call.mask is not None or call.unsupported:
         raise ValueError(f"Self-attention with {call.unsupported or 'a mask'} cannot be cut into bands. Leave it out.")
     query, key, value = (as_autocast_would(tensor) for tensor in (call.query, call.key, call.value))
-    fresh = torch.stack([key.transpose(0, 1), value.transpose(0, 1)], 1)  # (tokens, 2, batch, heads, head_dim)
-    others, _ = sharing.from_others(fresh, bands.tokens(len(fresh)))
+    lengths = bands.tokens(key.shape[1])
+    arriving = [sharing.from_others(tensor.transpose(0, 1), lengths)[0] for tensor in (key, value)]  # tokens first
     own = kernels.attend_partly(query, key, value, None, call.scale)
-    key, value = others.wait().movedim(0, 2)
+    key, value = (transfer.wait().transpose(0, 1) for transfer in arriving)
     return kernels.merge(own, kernels.attend_partly(query, key, value, None, call.scale))[0].to(query.dtype)
 
 
