@@ -1,9 +1,9 @@
-"""Measurements on their way from the benchmarks to the report."""
+"""The measurements behind the report. They are committed, so that one part can be measured again alone."""
 
 import json
 from pathlib import Path
 
-FOLDER = Path("results/bench")
+FOLDER = Path(__file__).parent / "measurements"
 LINKS = {"loopback": "Loopback", "slow": "1 Gbit/s"}
 
 
@@ -14,5 +14,4 @@ def read(name):
 
 def update(name, results):
     """Replace the cases that were run, and keep the others."""
-    FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / f"{name}.json").write_text(json.dumps(read(name) | results))
