@@ -54,7 +54,7 @@ def test_blocks(ranks, layout, name):
     check(ranks.run(layout, _compiled, name, _blocks, before=name == "flux"))
 
 
-@pytest.mark.parametrize("layout", some_of(["U2", "R2", "C2"]))
+@pytest.mark.parametrize("layout", some_of(["U2", "R2", "C2xU2"]))
 @pytest.mark.parametrize("name", ["chroma", "flux2-klein-kv", "qwen21", "wan-animate", "ltx"])
 def test_blocks_of_the_variants(ranks, layout, name):
     check(ranks.run(layout, _compiled, name, _blocks, before=False))
