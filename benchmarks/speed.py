@@ -16,7 +16,11 @@ CASES = {
     for name, letter in (("Ulysses", "U"), ("Ring", "R"))
     for family in work.MODELS
 }
-CASES |= {f"{family} guided call": (family, True, "U") for family in ("qwen", "wan")}
+CASES |= {
+    f"{family} guided call{suffix}": (family, True, letter)
+    for suffix, letter in (("", "U"), (", peers on Ring", "R"))
+    for family in ("qwen", "wan")
+}
 
 
 def prepare(contender, family, is_guided, layout, size):
