@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import sys
 
@@ -34,7 +35,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def ranks():
-    pool = Ranks()
+def ranks(pytestconfig):
+    # Forked ranks share one import of the libraries. CUDA does not survive a fork.
+    multiprocessing.set_forkserver_preload(["tests.preloaded"])
+    pool = Ranks("spawn" if pytestconfig.getoption("--gpu") else "forkserver")
     yield pool
     pool.close()

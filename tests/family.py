@@ -21,8 +21,10 @@ from tests.parity import (
     on_device,
     outcome,
     parity,
+    result_of,
+    stock_call,
 )
-from tests.ranks import LAYOUTS, replica_size
+from tests.ranks import LAYOUTS, once, replica_size
 from tests.tiny import CASES
 
 
@@ -102,26 +104,32 @@ class FamilyTests:
             assert type(CASES[other].build().transformer).__name__ in message and "wrapper.parallelize" in message
 
 
-def _bf16_distances(name):
-    """Noise is drawn in the pipeline's dtype, so the later calls are given that of the first."""
-    pipe = build(name)
-    first_latents = []
+def _call_with_noise(name, pipe, dtype, noise):
+    """Noise is drawn in the pipeline's dtype, so the first call leaves its own in the list `noise` for later ones."""
     prepare = pipe.prepare_latents
 
     def same_noise(*args, **kwargs):
         result = prepare(*args, **kwargs)
         latents = result[0] if isinstance(result, tuple) else result
-        first_latents.append(latents.clone())
-        latents.copy_(first_latents[0])
+        noise.append(latents.clone())
+        latents.copy_(noise[0])
         return result
 
     pipe.prepare_latents = same_noise
-    arguments = {"grid": (7, 7), "num_inference_steps": 3}
-    exact, _ = call(name, pipe, **arguments)
-    pipe.to(torch.bfloat16)
-    arguments |= {key: value.bfloat16() for key, value in CASES[name].arguments.items() if key.endswith("embeds")}
-    stock, _ = call(name, pipe, **arguments)
-    wrapped, _ = call(name, wrapper.parallelize(pipe), **arguments)
+    embeddings = {key: value.to(dtype) for key, value in CASES[name].arguments.items() if key.endswith("embeds")}
+    return result_of(name, pipe, grid=(7, 7), num_inference_steps=3, **embeddings)
+
+
+@once
+def _stock_in_fp32_and_bf16(name):
+    noise = []
+    exact = _call_with_noise(name, build(name), torch.float32, noise)
+    return exact, _call_with_noise(name, build(name).to(torch.bfloat16), torch.bfloat16, noise), noise
+
+
+def _bf16_distances(name):
+    exact, stock, noise = _stock_in_fp32_and_bf16(name)
+    wrapped = _call_with_noise(name, wrapper.parallelize(build(name).to(torch.bfloat16)), torch.bfloat16, noise)
     return distance(wrapped, exact), distance(stock, exact)
 
 
@@ -131,7 +139,7 @@ def _autocast_distances(name):
     prepare = pipe.prepare_latents
     # Keep the noise in fp32, whatever dtype autocast gives the text embeddings.
     pipe.prepare_latents = lambda *args: prepare(*(torch.float32 if arg is torch.bfloat16 else arg for arg in args))
-    exact, _ = call(name, pipe, grid=(7, 7))
+    exact, _ = stock_call(name, grid=(7, 7))
     with torch.autocast(rank_process.world.device.type, torch.bfloat16):
         stock = pipe(**on_device(arguments))[0]
         wrapped, _ = call(name, wrapper.parallelize(pipe), grid=(7, 7))

@@ -55,7 +55,8 @@ def on_device(value):
 
 
 def build(name, **settings):
-    return CASES[name].build(**settings).to(ranks.world.device)
+    pipe = CASES[name].build(**settings)
+    return pipe if ranks.world.device.type == "cpu" else pipe.to(ranks.world.device)
 
 
 def result_of(name, pipe, **changes):
@@ -71,6 +72,12 @@ def call(name, pipe, **changes):
         return result_of(name, pipe, **changes), counts
 
 
+@ranks.once
+def stock_call(name, settings=None, **changes):
+    """That call on a pipeline that was never wrapped."""
+    return call(name, build(name, **settings or {}), **changes)
+
+
 def outcome(wrapped_call, stock_call):
     (actual, counts), (expected, stock_counts) = wrapped_call, stock_call
     return Outcome(distance(actual, expected), sum(counts) / sum(stock_counts), len(counts) / len(stock_counts))
@@ -81,9 +88,9 @@ def compare(name, stock, wrapped, **changes):
 
 
 def parity(name, calls=({},), wrap=None, **settings):
-    """Compare a pipeline before and after wrapping over `calls`, each of which changes the case's arguments."""
+    """Compare a wrapped pipeline with the stock one over `calls`, each of which changes the case's arguments."""
     pipe = build(name, **settings)
-    stock_calls = [call(name, pipe, **changes) for changes in calls]
+    stock_calls = [stock_call(name, settings or None, **changes) for changes in calls]
     assert (wrap or wrapper.parallelize)(pipe) is pipe
     return [outcome(call(name, pipe, **changes), stock) for changes, stock in zip(calls, stock_calls, strict=True)]
 

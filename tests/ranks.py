@@ -1,13 +1,21 @@
 """Real rank processes that are started once and reused: importing xfuser takes seconds in each."""
 
+import functools
+import hashlib
 import multiprocessing
 import os
+import pickle
 import re
 import socket
+import sys
+import tempfile
 import traceback
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 LAYOUTS = ["U2", "U3", "R2", "R3", "U2xR2", "C2", "C2xU2", "D2xU2"]
 _DEGREES = {"U": "ulysses_degree", "R": "ring_degree", "C": "cfg_degree", "D": "data_parallel_degree"}
@@ -15,6 +23,8 @@ _LONGEST_JOB_SECONDS = 600
 KILLED = "killed"  # the result of a rank whose process has ended
 
 world = None  # in a rank process, what wrapper.initialize returned
+_references = None  # in a rank process, the folder in which `once` keeps its results
+_store = None
 
 
 def some_of(layouts, *usual):
@@ -44,8 +54,39 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def once(function):
+    """For a reference that one process works out alone: the first rank to ask does, for all ranks and layouts."""
+
+    @functools.wraps(function)
+    def shared(*args, **kwargs):
+        import torch
+
+        key = pickle.dumps((function.__module__, function.__name__, world.replica, args, kwargs))
+        path = Path(_references, hashlib.sha256(key).hexdigest())
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                with untraced():
+                    torch.save(function(*args, **kwargs), path)
+        return torch.load(path, world.device, weights_only=False)
+
+    return shared
+
+
+@contextmanager
+def untraced():
+    """Pause coverage, which slows all Python code, and not only the package's."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(tracer)
+
+
 class Ranks:
-    def __init__(self):
+    def __init__(self, start_method="spawn"):
+        self.context = multiprocessing.get_context(start_method)
+        self.references = tempfile.TemporaryDirectory()
         self.workers = []
         self.layout = None
 
@@ -58,11 +99,10 @@ class Ranks:
 
     def run_uninitialised(self, count, function, *args, **kwargs):
         """The same on `count` ranks that have torchrun's variables, and no process group yet."""
-        context = multiprocessing.get_context("spawn")
         for rank in range(max(count, len(self.workers))):
             if rank == len(self.workers) or not self.workers[rank][0].is_alive():
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs, rank), daemon=True)
+                ours, theirs = self.context.Pipe()
+                process = self.context.Process(target=_serve, args=(theirs, rank, self.references.name), daemon=True)
                 process.start()
                 theirs.close()
                 self.workers[rank : rank + 1] = [(process, ours)]
@@ -100,7 +140,9 @@ class Ranks:
         return [results[connection] for connection in connections]
 
 
-def _serve(connection, rank):
+def _serve(connection, rank, references):
+    global _references
+    _references = references
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     import torch
 
@@ -110,7 +152,9 @@ def _serve(connection, rank):
             job = connection.recv()
             if job is None:
                 return _reset(1, 0)
-            connection.send((None, job[0](*job[1], **job[2])))
+            # More than two ranks all run much the same lines, so the second stands for them.
+            with untraced() if rank != 1 and int(os.environ.get("WORLD_SIZE", 1)) > 2 else nullcontext():
+                connection.send((None, job[0](*job[1], **job[2])))
         except EOFError:
             return None
         except BaseException:
@@ -118,9 +162,14 @@ def _serve(connection, rank):
 
 
 def _reset(count, port):
+    global _store
+    from torch.distributed import TCPStore
+
     import wrapper
 
     wrapper.shutdown()
+    if os.environ["RANK"] == "0":  # A rank that finds nobody listening sleeps before it tries again.
+        _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True)
     os.environ.update(WORLD_SIZE=str(count), MASTER_PORT=str(port))
 
 

@@ -12,8 +12,8 @@ from peft import LoraConfig
 import wrapper
 from tests.cache.test_layouts import CACHES
 from tests.memory.test_sharding import UNGUIDED
-from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance
-from tests.ranks import LAYOUTS
+from tests.parity import TOLERANCE, assert_exact, build, compare, distance, result_of
+from tests.ranks import LAYOUTS, once
 from tests.tiny.parts import randomise_zeros
 
 NAMES = ["flux", "flux-controlnet", "chroma", "flux2-klein", "qwen", "wan", "wan-vace", "zimage", "cogvideox", "sdxl"]
@@ -48,14 +48,17 @@ def _take(step, pipe):
         getattr(wrapper, step)(pipe)
 
 
+def _result_after(name, steps, changes):
+    pipe = build(name)
+    for step in steps:
+        _take(step, pipe)
+    return result_of(name, pipe, **changes)
+
+
 def _combination(seed):
     name, steps, changes = draw(seed)
-    alone, together = build(name), build(name)
-    for step in steps:
-        _take(step, together)
-        if step == "lora" or step in CACHES:
-            _take(step, alone)
-    return distance(call(name, together, **changes)[0], call(name, alone, **changes)[0])
+    alone = once(_result_after)(name, [step for step in steps if step == "lora" or step in CACHES], changes)
+    return distance(_result_after(name, steps, changes), alone)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -9,7 +9,7 @@ import torch
 import wrapper
 from tests import ranks as rank_process
 from tests.parity import TOLERANCE, build, distance, result_of
-from tests.ranks import LAYOUTS, some_of
+from tests.ranks import LAYOUTS, once, some_of
 from tests.tiny import CASES, FAMILIES, unets
 from wrapper.cache import skipping
 
@@ -27,9 +27,10 @@ def cached_call(name, pipe, cache, **changes):
     return result, wrapper.cache_summary(pipe)
 
 
-def discerning(name, pipe, cache, **changes):
+@once
+def discerning(name, cache, **changes):
     """The cache with a threshold at which one process skips some of the time, and that process's call."""
-    low, high = 1e-3, 4.0
+    pipe, low, high = build(name), 1e-3, 4.0
     for _ in range(12):
         cache = cache if isinstance(cache, wrapper.TaylorSeer) else replace(cache, threshold=(low * high) ** 0.5)
         result, summary = cached_call(name, pipe, cache, **changes)
@@ -41,9 +42,8 @@ def discerning(name, pipe, cache, **changes):
 
 
 def _against_one_process(name, cache, steps=(wrapper.parallelize,), cache_first=True, **changes):
-    pipe = build(name)
-    cache, expected, summary = discerning(name, pipe, cache, **changes)
-    pipe = pipe if cache_first else wrapper.restore(pipe)
+    cache, expected, summary = discerning(name, cache, **changes)
+    pipe = wrapper.enable_cache(build(name), cache) if cache_first else build(name)
     for step in steps:
         step(pipe)
     actual = result_of(name, pipe if cache_first else wrapper.enable_cache(pipe, cache), **STEPS | changes)

@@ -7,7 +7,18 @@ from torch.distributed.tensor import DTensor
 
 import wrapper
 from tests import ranks as rank_process
-from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, forward_arguments, outcome
+from tests.parity import (
+    TOLERANCE,
+    assert_exact,
+    build,
+    call,
+    compare,
+    distance,
+    error_of,
+    forward_arguments,
+    outcome,
+    stock_call,
+)
 from tests.ranks import LAYOUTS, replica_size, some_of
 from tests.tiny import CASES, FAMILIES, unets
 from tests.tiny.parts import randomise_zeros
@@ -29,8 +40,8 @@ def sharded(pipe, **options):
 
 
 def _parity(name, calls):
-    stock, pipe = build(name), sharded(sharded(build(name)))
-    outcomes = [compare(name, stock, pipe, **changes) for changes in calls]
+    pipe = sharded(sharded(build(name)))
+    outcomes = [outcome(call(name, pipe, **changes), stock_call(name, **changes)) for changes in calls]
     models = [getattr(pipe, name, None) for name in ("transformer", "transformer_2", "unet", "controlnet")]
     return outcomes, max(share_held(model) for model in models if model is not None)
 

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import wrapper
 from tests import ranks as rank_process
 from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, on_device
-from tests.ranks import replica_size
+from tests.ranks import once, replica_size
 from tests.tiny import parts
 from tests.tiny.parts import noise
 
@@ -33,13 +33,18 @@ def _round_trip(name, vae, rows, batch=1):
     return picture, vae.encode(on_device(noise(*picture.shape)).to(vae.dtype)).latent_dist.parameters
 
 
-def _distances(name, sizes, prepare=None):
+def _round_trips(name, sizes, prepare, in_parallel):
     pipe = _pipeline(name)
     if prepare:
         prepare(pipe.vae)
-    expected = [_round_trip(name, pipe.vae, *size) for size in sizes]
-    assert wrapper.parallelize_vae(pipe) is pipe
-    actual = [_round_trip(name, pipe.vae, *size) for size in sizes]
+    if in_parallel:
+        assert wrapper.parallelize_vae(pipe) is pipe
+    return [_round_trip(name, pipe.vae, *size) for size in sizes]
+
+
+def _distances(name, sizes, prepare=None):
+    expected = once(_round_trips)(name, sizes, prepare, in_parallel=False)
+    actual = _round_trips(name, sizes, prepare, in_parallel=True)
     return [distance(*pair) for pairs in zip(actual, expected, strict=True) for pair in zip(*pairs, strict=True)]
 
 

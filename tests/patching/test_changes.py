@@ -1,6 +1,7 @@
 """What people do to a pipeline, before and after wrapping it."""
 
 import copy
+from functools import partial
 
 import accelerate
 import diffusers
@@ -13,26 +14,41 @@ from peft import LoraConfig, get_peft_model_state_dict
 
 import wrapper
 from tests import ranks as rank_process
-from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, forward_arguments, outcome
+from tests.parity import (
+    TOLERANCE,
+    assert_exact,
+    build,
+    call,
+    compare,
+    distance,
+    error_of,
+    forward_arguments,
+    outcome,
+    stock_call,
+)
+from tests.ranks import once
 from tests.tiny import CASES, FAMILIES
 from tests.tiny.parts import noise
 
 ORDERS = pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
 
 
-def changed(name, change, before):
-    """A stock and a wrapped pipeline, with `change` made to both."""
-    stock, wrapped = build(name), build(name)
-    change(stock)
-    steps = [change, wrapper.parallelize]
-    for step in steps if before else reversed(steps):
-        step(wrapped)
-    return stock, wrapped
+def changed(name, change, before=None):
+    """A pipeline with `change` made before or after wrapping. It stays stock if `before` is None."""
+    pipe = build(name)
+    for step in {True: (change, wrapper.parallelize), False: (wrapper.parallelize, change), None: (change,)}[before]:
+        step(pipe)
+    return pipe
+
+
+def _calls_after(name, change, calls, before=None):
+    pipe = changed(name, change, before)
+    return [call(name, pipe) for _ in range(calls)]
 
 
 def parity_after(name, change, before, calls=1):
-    stock, wrapped = changed(name, change, before)
-    return [compare(name, stock, wrapped) for _ in range(calls)]
+    stock = once(_calls_after)(name, change, calls)
+    return [outcome(*pair) for pair in zip(_calls_after(name, change, calls, before), stock, strict=True)]
 
 
 @pytest.mark.parametrize("layout", ["C2xU2"])
@@ -53,7 +69,7 @@ def _lora_weights(name, seed):
     return {f"transformer.{key}": 0.3 * noise(*weight.shape, seed=seed + i) for i, (key, weight) in enumerate(weights)}
 
 
-def _lora(name, before):
+def _lora_calls(name, before=None):
     def load(pipe):
         for seed, adapter in enumerate("ab"):
             pipe.transformer.load_lora_adapter(_lora_weights(name, 1000 * seed), adapter_name=adapter)
@@ -67,16 +83,17 @@ def _lora(name, before):
         (lambda pipe: pipe.fuse_lora(adapter_names=["b"]), {}),
         (lambda pipe: (pipe.unfuse_lora(), pipe.unload_lora_weights()), {}),
     ]
-    plain, _ = call(name, build(name))
-    pipes = changed(name, load, before)
-    outcomes, effects = [], []
+    pipe, calls = changed(name, load, before), []
     for step, arguments in steps:
-        for pipe in pipes:
-            step(pipe)
-        stock, wrapped = (call(name, pipe, **arguments) for pipe in pipes)
-        outcomes.append(outcome(wrapped, stock))
-        effects.append(distance(wrapped[0], plain))
-    return outcomes, effects
+        step(pipe)
+        calls.append(call(name, pipe, **arguments))
+    return calls
+
+
+def _lora(name, before):
+    (plain, _), stock, wrapped = stock_call(name), once(_lora_calls)(name), _lora_calls(name, before)
+    outcomes = [outcome(*pair) for pair in zip(wrapped, stock, strict=True)]
+    return outcomes, [distance(result, plain) for result, _ in wrapped]
 
 
 class DoubledValues(FluxAttnProcessor):
@@ -149,7 +166,11 @@ def test_other_processors(ranks, layout, processor, before):
 
 
 def _with_processor(processor, before):
-    return parity_after("flux", lambda pipe: pipe.transformer.set_attn_processor(processor()), before)
+    return parity_after("flux", partial(_set_processor, processor), before)
+
+
+def _set_processor(processor, pipe):
+    pipe.transformer.set_attn_processor(processor())
 
 
 @pytest.mark.parametrize("layout", ["U2"])
@@ -237,7 +258,7 @@ def test_restore_beneath_offloading(ranks, layout, change, before):
 
 
 def _restore_offloaded(change, before):
-    stock, wrapped = changed("qwen", change, before)
+    stock, wrapped = changed("qwen", change), changed("qwen", change, before)
     call("qwen", wrapped)
     return compare("qwen", stock, wrapper.restore(wrapped))
 

@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import wrapper
 from tests.parity import TOLERANCE, build, distance, on_device
-from tests.ranks import some_of
+from tests.ranks import some_of, untraced
 from tests.tiny import CASES
 from tests.tiny.qwen import embeddings
 
@@ -23,6 +23,7 @@ def _replaced(pipe, backend):
     pipe.transformer = torch.compile(pipe.transformer, fullgraph=True, backend=backend)
 
 
+@untraced()  # Coverage sees no compiled line, and doubles the time that compiling takes.
 def _compiled(name, compile_it, before, calls=({},), backend="aot_eager"):
     """The distances from stock, the graphs compiled after each call, and whether they held our attention."""
     torch._dynamo.reset()

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import wrapper
 from tests.parity import TOLERANCE, build, distance, forward_arguments, on_device
+from tests.ranks import once
 from tests.tiny.parts import noise, randomise_zeros
 from tests.tiny.qwen import embeddings
 from wrapper.distributed import all_reduce
@@ -29,6 +30,12 @@ def test_averaged_gradients_equal_those_of_one_rank(ranks, layout, name):
 
 
 def _gradients(name):
+    expected, actual = once(_with_and_without_checkpointing)(name), _with_and_without_checkpointing(name, wrap=True)
+    return [distance(all_reduce(ours, average=True), theirs) for ours, theirs in zip(actual, expected, strict=True)]
+
+
+def _with_and_without_checkpointing(name, wrap=False):
+    """The gradients of the inputs, of LoRA and of the other weights, twice."""
     pipe = build(name)
     model = pipe.transformer
     torch.manual_seed(0)
@@ -47,15 +54,11 @@ def _gradients(name):
         flat = iter(torch.autograd.grad(loss, inputs + lora + weights, allow_unused=True, materialize_grads=True))
         return [torch.cat([next(flat).flatten() for _ in group]) for group in (inputs, lora, weights)]
 
-    distances = []
-    for set_checkpointing in (model.disable_gradient_checkpointing, model.enable_gradient_checkpointing):
-        set_checkpointing()
-        expected = gradients()
+    if wrap:
         wrapper.parallelize(pipe)
-        actual = [all_reduce(gradient, average=True) for gradient in gradients()]
-        wrapper.restore(pipe)
-        distances += [distance(ours, theirs) for ours, theirs in zip(actual, expected, strict=True)]
-    return distances
+    plain = gradients()
+    model.enable_gradient_checkpointing()
+    return plain + gradients()
 
 
 def _carries_tokens(leaf):

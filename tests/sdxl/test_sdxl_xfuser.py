@@ -5,7 +5,7 @@ from peft import LoraConfig
 
 import wrapper
 from tests import ranks as rank_process
-from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, outcome, parity
+from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, outcome, parity, stock_call
 from tests.ranks import LAYOUTS, replica_size, some_of
 from tests.tiny import unets
 from tests.tiny.parts import WIDTH, noise, randomise_zeros
@@ -49,19 +49,18 @@ def test_stale_activations(ranks, layout, name):
 
 
 def _stale(name):
-    pipe, arguments = build(name), {"grid": (9, 3), "num_inference_steps": 6}
-    stock, _ = call(name, pipe, **arguments)
-    all_warm, _ = call(name, parallelize_unet(pipe, **STALE, warmup_steps=6), **arguments)
+    pipe, arguments = build(name), {"grid": (9, 3), "num_inference_steps": 4}
+    stock, _ = stock_call(name, **arguments)
+    all_warm, _ = call(name, parallelize_unet(pipe, **STALE, warmup_steps=4), **arguments)
     stale, _ = call(name, parallelize_unet(pipe, **STALE, warmup_steps=2), **arguments)
-    call(name, pipe, **arguments, seed=5)
-    call(name, pipe, **arguments | {"grid": (7, 2)})
-    error_of(call, name, pipe, **arguments, callback_on_step_end=_fail_at_step_3)
+    call(name, pipe, grid=(7, 2), num_inference_steps=3)
+    error_of(call, name, pipe, **arguments, seed=5, callback_on_step_end=_fail_at_step_2)
     again, _ = call(name, pipe, **arguments)
     return distance(all_warm, stock), distance(stale, stock), distance(again, stock), float(again.sum())
 
 
-def _fail_at_step_3(pipe, step, timestep, tensors):
-    if step == 3:
+def _fail_at_step_2(pipe, step, timestep, tensors):
+    if step == 2:
         raise ValueError("Stop.")
     return tensors
 

@@ -1,6 +1,7 @@
 """What the tiny pipelines of all families share."""
 
 import inspect
+import pickle
 import string
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ import torch
 from diffusers import AutoencoderKL
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3Model, T5Config, T5EncoderModel
+
+from tests.tiny.copies import Template
 
 WIDTH = 16  # of text embeddings
 HEAD_DIM = 8
@@ -25,13 +28,19 @@ class Case:
     components: Callable[..., dict]
     arguments: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
+    _templates: dict = field(default_factory=dict, init=False)
 
     @property
     def pipeline_class(self):
         return getattr(diffusers, self.pipeline) if isinstance(self.pipeline, str) else self.pipeline
 
     def build(self, **settings):
-        """The same pipeline every time. The global random state is left alone."""
+        """A new pipeline with the same weights every time. The global random state is left alone."""
+        if (key := pickle.dumps(settings)) not in self._templates:
+            self._templates[key] = Template(self._construct(settings))
+        return self._templates[key].copy()
+
+    def _construct(self, settings):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             components = self.components(**{**self.settings, **settings})
