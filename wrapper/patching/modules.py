@@ -28,7 +28,7 @@ def find(model: nn.Module, path: str) -> list[nn.Module]:
         if step == "*":
             modules = [child for module in modules for child in module.children()]
         elif step == "**":
-            modules = [child for module in modules for child in module.modules() if hasattr(child, following)]
+            modules = [child for module in modules for child in module.modules() if following in child._modules]
         elif step == "-1":
             modules = [child for module in modules for child in list(module.children())[-1:]]
         else:

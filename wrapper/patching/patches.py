@@ -48,9 +48,9 @@ def around(module: nn.Module, function: Call) -> Patch:
 def replacing_methods(module: nn.Module, methods: dict[str, Call]) -> Iterator[Patch]:
     """Replace the module's own methods, beneath any hooks on its forward."""
     for name, method in methods.items():
-        own = innermost_forward(module)
-        slots = [slot for slot in forward_slots(module) if getattr(*slot) == own]
-        for holder, attribute in slots if name == "forward" else [(module, name)]:
+        own = innermost_forward(module) if name == "forward" else None
+        slots = [slot for slot in forward_slots(module) if getattr(*slot) == own] if own else [(module, name)]
+        for holder, attribute in slots:
             yield vars(holder), attribute, method
 
 
