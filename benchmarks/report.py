@@ -68,8 +68,9 @@ def _unet_section():
     links = saved.read("unet")
     rows = [
         [f"`{mode}`", *(fraction(links[link][mode]) for link in saved.LINKS), f"{item['distance']:.0e}"]
-        for mode, item in links["loopback"].items()
+        for mode, item in links["slow"].items()
     ]
+    rows.append(["ideal bands, which send nothing", fraction(links["loopback"]["ideal bands"]), "-", "-"])
     return "UNet", table(["Two ranks", *saved.LINKS.values(), "Distance from stock"], rows)
 
 

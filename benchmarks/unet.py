@@ -5,6 +5,7 @@ import time
 
 import diffusers
 import torch
+import torch.distributed as dist
 
 from benchmarks import measures, saved
 from tests.parity import distance
@@ -19,19 +20,33 @@ CONFIG = {
     "block_out_channels": (128, 256, 512), "attention_head_dim": (2, 4, 8), "transformer_layers_per_block": (1, 2, 4),
     "cross_attention_dim": 512, "use_linear_projection": True, "sample_size": 128,
 }  # fmt: skip
+IDEAL = "ideal bands"
 _pipes = {}
 
 
 def _call(contender, steps, side, callback=None):
-    arguments = {"prompt_embeds": noise(1, 77, 512), "latents": noise(1, 4, side, side), "guidance_scale": 1.0}
+    rows = side // 2 if contender == IDEAL else side
+    arguments = {"prompt_embeds": noise(1, 77, 512), "latents": noise(1, 4, rows, side), "guidance_scale": 1.0}
     return _pipes[contender](
         **arguments, num_inference_steps=steps, output_type="latent", callback_on_step_end=callback
     )[0]
 
 
+def _work_like_a_band(unet):
+    """On half a latent, do the arithmetic of an exact band and wait where it must, but send nothing.
+
+    The result is meaningless. The time shows what two of this machine's cores allow.
+    """
+    for name, module in unet.named_modules():
+        if name.endswith(("attn1.to_k", "attn1.to_v")):
+            module.register_forward_hook(lambda _, args, tokens: tokens.repeat(1, 2, 1))
+        if isinstance(module, torch.nn.GroupNorm):
+            module.register_forward_pre_hook(lambda *_: dist.barrier())
+
+
 def prepare():
     """Each mode's distance from the stock result after 25 steps, with the default warm-up, on a small latent."""
-    for contender in ("stock", *MODES):
+    for contender in ("stock", IDEAL, *MODES):
         torch.manual_seed(0)
         unet, scheduler = (
             diffusers.UNet2DConditionModel(**CONFIG).eval(),
@@ -41,6 +56,7 @@ def prepare():
             *[None] * 3, unet, scheduler, None, None, None, False
         )
         pipe.set_progress_bar_config(disable=True)
+    _work_like_a_band(_pipes[IDEAL].unet)
     stock, distances = _call("stock", 25, 32), {}
     for mode in MODES:
         parallelize_unet(_pipes[mode], mode)
@@ -62,9 +78,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     options, ranks = parser.parse_args(), Ranks()
     distances = ranks.run("U2", prepare)[0]
-    times = measures.interleave(lambda name: ranks.run("U2", seconds_per_step, name), ("stock", *MODES), options.rounds)
+    contenders = (*MODES, IDEAL) if options.link == "loopback" else MODES
+    times = measures.interleave(
+        lambda name: ranks.run("U2", seconds_per_step, name), ("stock", *contenders), options.rounds
+    )
     ranks.close()
-    results = {mode: times[mode] | {"distance": distances[mode]} for mode in MODES}
+    results = {name: times[name] | {"distance": distances.get(name)} for name in contenders}
     print(results)
     saved.update("unet", {options.link: results})
 
