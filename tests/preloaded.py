@@ -1,12 +1,19 @@
-"""What ranks have imported before they are forked."""
+"""What ranks have imported and built before they are forked."""
 
 import gc
 import importlib
+from contextlib import suppress
+
+import torch
 
 import wrapper  # noqa: F401  Before xfuser, which it lets run with no GPU.
 from tests.ranks import untraced
 
+torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 with untraced():
-    for name in ("xfuser", "peft", "torch.distributed.fsdp", "torch._dynamo.testing", "tests.tiny"):
+    for name in ("xfuser", "peft", "torch.distributed.fsdp", "torch._dynamo.testing", "torch._inductor.compile_fx"):
         importlib.import_module(name)
+    for case in importlib.import_module("tests.tiny").CASES.values():
+        with suppress(Exception):  # The case's own tests will say why. An older diffusers lacks some.
+            case.build()
 gc.freeze()  # Collections would copy every page that the ranks share.

@@ -147,14 +147,18 @@ def _serve(connection, rank, references):
     import torch
 
     torch.set_num_threads(1)
+    seen = set()
     while True:
         try:
             job = connection.recv()
             if job is None:
                 return _reset(1, 0)
-            # More than two ranks all run much the same lines, so the second stands for them.
-            with untraced() if rank != 1 and int(os.environ.get("WORLD_SIZE", 1)) > 2 else nullcontext():
-                connection.send((None, job[0](*job[1], **job[2])))
+            function, args, kwargs = job
+            # Many ranks reach few lines that two do not, so they are traced only on the second, once for each function.
+            count = int(os.environ.get("WORLD_SIZE", 1))
+            with nullcontext() if count <= 2 or (rank == 1 and (function, count) not in seen) else untraced():
+                seen.add((function, count))
+                connection.send((None, function(*args, **kwargs)))
         except EOFError:
             return None
         except BaseException:

@@ -25,14 +25,14 @@ TESTED = {
 }
 
 
-@pytest.mark.parametrize("layout", some_of(LAYOUTS, "U3", "U2xR2", "C2"))
+@pytest.mark.parametrize("layout", some_of(LAYOUTS, "R2", "C2xU2"))
 @pytest.mark.parametrize("name", VARIANTS)
 def test_parity(ranks, layout, name):
     # Qwen-Image 2.1's prefix stays whole, and here it is half as long as the image.
     assert_exact(ranks.run(layout, parity, name), layout, slack=1.9 if name.startswith("qwen21") else 1.25)
 
 
-@pytest.mark.parametrize("layout", some_of(LAYOUTS, "C2xU2"))
+@pytest.mark.parametrize("layout", some_of(LAYOUTS, "U3"))
 @pytest.mark.parametrize("name", VARIANTS)
 def test_parity_with_fewer_tokens_than_ranks_and_odd_heads(ranks, layout, name):
     calls = [{"grid": (1, 1)}] if not name.startswith(("qwen21", "ltx")) else [{"height": 32, "width": 32}]

@@ -22,7 +22,7 @@ def test_the_work_is_divided_with_guidance_on_and_off(ranks, layout, name):
     assert_exact(ranks.run(layout, parity, name, calls, parallelize_unet), layout, slack=1.01)
 
 
-@pytest.mark.parametrize("layout", ["U2", "U3", "U2xR2", "C2xU2"])
+@pytest.mark.parametrize("layout", some_of(["U2", "U3", "U2xR2", "C2xU2"], "U2", "U3", "C2xU2"))
 def test_odd_sizes_and_batches(ranks, layout):
     sizes = [(18, 5), (13, 7), (3, 9), (1, 1), (17, 2), (101, 4)]  # of the latent
     calls = [{"height": 8 * rows, "width": 8 * columns} for rows, columns in sizes]
@@ -31,15 +31,22 @@ def test_odd_sizes_and_batches(ranks, layout):
     assert_exact(ranks.run(layout, parity, "sdxl", calls))
 
 
-@pytest.mark.parametrize("layout", some_of(LAYOUTS, "U3", "C2xU2"))
+@pytest.mark.parametrize("layout", some_of(LAYOUTS, "C2xU2"))
 @pytest.mark.parametrize("name", sorted(unets.CASES.keys() - {"sdxl", "sd"}))
 def test_the_other_pipelines(ranks, layout, name):
     results = ranks.run(layout, parity, name, [{"grid": (13, 3)}])
     assert_exact(results, layout, slack=1.4)  # The smallest map has 7 rows.
 
 
-@pytest.mark.parametrize("layout", ["U3", "C2xU2"])
-@pytest.mark.parametrize("name", ["sdxl", "sd-controlnet"])
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        ("U3", "sd-controlnet"),
+        ("C2xU2", "sdxl"),
+        pytest.param("U3", "sdxl", marks=pytest.mark.exhaustive),
+        pytest.param("C2xU2", "sd-controlnet", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_stale_activations(ranks, layout, name):
     results = ranks.run(layout, _stale, name)
     for all_warm, stale, again, _ in results:

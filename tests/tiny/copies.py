@@ -1,36 +1,24 @@
-"""Fresh copies of a pipeline, several times quicker than building it again or `copy.deepcopy`."""
+"""Pickling a pipeline so that loading it is several times quicker than building it again."""
 
 import io
 import pickle
-from types import FunctionType
 
 import torch
 from torch.nn import Parameter
 
 
-class Template:
-    def __init__(self, original):
-        self.kept = {}
-        pickler = pickle.Pickler(file := io.BytesIO())
-        pickler.persistent_id = self._keep
-        pickler.dump(original)
-        self.pickled = file.getvalue()
-
-    def _keep(self, item):
-        """Tensors are slow to unpickle, and local classes and functions cannot be pickled."""
-        if not isinstance(item, torch.Tensor | type | FunctionType):
-            return None
-        self.kept[id(item)] = item
-        return id(item)
-
-    def copy(self):
-        """It shares no tensor with any other copy. Tied weights stay tied."""
-        unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
-        unpickler.persistent_load = {key: _own(item) for key, item in self.kept.items()}.__getitem__
-        return unpickler.load()
+def pickled(pipe):
+    """Weights go as arrays, because torch's own way opens an archive for each. Tied weights stay tied."""
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.dispatch_table = {Parameter: _reduce}
+    pickler.dump(pipe)
+    return file.getvalue()
 
 
-def _own(item):
-    if isinstance(item, Parameter):
-        return Parameter(item.detach().clone(), item.requires_grad)
-    return item.clone() if isinstance(item, torch.Tensor) else item
+def _reduce(weight):
+    return _parameter, (weight.detach().float().numpy(), weight.dtype, weight.requires_grad)
+
+
+def _parameter(array, dtype, requires_grad):
+    # A copy has torch's alignment, on which the last bit of a product depends.
+    return Parameter(torch.from_numpy(array).to(dtype, copy=True), requires_grad)

@@ -14,7 +14,8 @@ from diffusers import AutoencoderKL
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3Model, T5Config, T5EncoderModel
 
-from tests.tiny.copies import Template
+from tests.ranks import untraced
+from tests.tiny.copies import pickled
 
 WIDTH = 16  # of text embeddings
 HEAD_DIM = 8
@@ -28,7 +29,7 @@ class Case:
     components: Callable[..., dict]
     arguments: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
-    _templates: dict = field(default_factory=dict, init=False)
+    _pickles: dict = field(default_factory=dict, init=False)
 
     @property
     def pipeline_class(self):
@@ -36,9 +37,10 @@ class Case:
 
     def build(self, **settings):
         """A new pipeline with the same weights every time. The global random state is left alone."""
-        if (key := pickle.dumps(settings)) not in self._templates:
-            self._templates[key] = Template(self._construct(settings))
-        return self._templates[key].copy()
+        if (key := pickle.dumps(settings)) not in self._pickles:
+            with untraced():
+                self._pickles[key] = pickled(self._construct(settings))
+        return pickle.loads(self._pickles[key])
 
     def _construct(self, settings):
         with torch.random.fork_rng(devices=[]):
