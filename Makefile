@@ -3,6 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 FLOOR := torch==2.9.0 diffusers==0.39.0 xfuser==0.7.0
 FLOOR_TESTS := TestFlux or TestQwen or TestWan or TestZImage or test_each_cache or test_loading or test_faults or dtype_reaches
+QUICK_TESTS := (guidance_on_and_off_with and (U3 or U2xR2 or C2xU2)) or random_shapes or test_traffic or test_schedule \
+	or test_segments or test_host_work or test_lifetimes or test_isolation or test_agreement or test_guidance.py \
+	or test_describe or test_one_process or test_options or test_prompts
 FAMILIES := flux qwen wan zimage cogvideox mochi sdxl
 BIN := .venv/bin
 COVERAGE := $(BIN)/coverage
@@ -14,7 +17,7 @@ export DIFFUSERS_VERBOSITY ?= error
 export TRANSFORMERS_VERBOSITY ?= error
 export LOG_LEVEL ?= error
 
-.PHONY: demo test test-exhaustive test-floor soak lint bench gpu-check
+.PHONY: demo quick test test-exhaustive test-floor soak lint bench gpu-check
 
 demo: .venv/dev
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=2 -m examples.demo results/demo
@@ -27,6 +30,9 @@ test: .venv/dev
 	$(COVERAGE) report
 	@for file in $(filter-out %/__init__.py,$(wildcard $(FAMILIES:%=wrapper/%/*.py))); do \
 		$(COVERAGE) report --include=$$file >/dev/null || { echo "$$file is under 95% covered"; exit 1; }; done
+
+quick: .venv/dev
+	$(BIN)/pytest -q -k "$(QUICK_TESTS)"
 
 test-exhaustive: .venv/dev
 	$(BIN)/pytest -q --exhaustive
@@ -51,7 +57,7 @@ bench: .venv/bench
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.speed --link slow
 	$(BIN)/python -m benchmarks.unet --link loopback
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.unet --link slow
-	for name in vae caches memory loading scale fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in host vae caches activations memory loading scale fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 gpu-check: .venv/bench
 	$(BIN)/python -m benchmarks.gpu_check

@@ -8,9 +8,8 @@ import torch
 import wrapper
 from benchmarks import saved
 from benchmarks.measures import peak_megabytes
-from tests.parity import distance
-from tests.ranks import Ranks
-from tests.tiny.parts import noise
+from harness.ranks import Ranks
+from harness.tensors import distance, noise
 
 # FLUX.1's 57 blocks, at a width of 640.
 CONFIG = {"num_attention_heads": 10, "attention_head_dim": 64, "axes_dims_rope": (16, 24, 24)}

@@ -7,7 +7,7 @@ import torch
 
 import wrapper
 from benchmarks import measures, saved, work
-from tests.ranks import Ranks
+from harness.ranks import Ranks
 
 MASKS = {"flux": "no mask", "qwen": "a mask over keys", "chroma": "Chroma's query x key mask"}
 
@@ -26,7 +26,7 @@ def peak(name, factor):
         model = diffusers.ChromaTransformer2DModel(**config, approximator_hidden_dim=64, approximator_layers=1)
         arguments["attention_mask"] = torch.cat([is_text, torch.ones(1, 2048 * factor)], 1)
         del arguments["pooled_projections"]
-    wrapper.parallelize(work.Holder(model))
+    wrapper.parallelize_model(model)
     return measures.peak_megabytes(lambda: model(**arguments))
 
 

@@ -4,7 +4,8 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks import fit, plots, saved, scale
+from benchmarks import fit, host, plots, projection, saved, scale
+from wrapper.costs import EXCHANGES, LINKS
 
 
 def table(header, rows):
@@ -31,6 +32,43 @@ def speed_table(results):
     return "\n\n".join([table(["Case", "Rounds", "Stock, s", *names], rows), "\n".join(reasons)]).strip()
 
 
+def _host_section():
+    def cell(results, name):
+        return "cannot run" if "error" in results[name] else f"{host.ratio(results, name):.2f}"
+
+    families = saved.read("host")
+    names = [f"{layout}, {way}" for layout in host.RINGS for way in (*EXCHANGES, "diffusers")]
+    rows = [["Stock, ms", *(f"{statistics.median(items['stock']['milliseconds']):.1f}" for items in families.values())]]
+    rows += [[name, *(cell(results, name) for results in families.values())] for name in names]
+    for label, name in (("uncompiled", "Ulysses 8, packed"), ("compiled blocks", "compiled Ulysses 8, packed")):
+        added = [f"{host.added_milliseconds(results, name):.1f}" for results in families.values()]
+        rows.append([f"Ulysses 8, packed: ms added to stock, {label}", *added])
+    legend = "The time that one of eight ranks spends issuing a forward, over the stock model's. Lower is better."
+    return "Host time", legend, table(["", *families], rows)
+
+
+def _projection_section():
+    def cell(name, cards, link):
+        alone, divided = projection.cost(name, 1), projection.cost(name, cards)
+        is_host_bound = divided.issuing_seconds(link) > divided.card_seconds(link)
+        return (
+            f"{alone.seconds(link) / divided.seconds(link):.1f}x, {divided.exchange(link)}" + ", host" * is_host_bound
+        )
+
+    rows = [
+        [name, title, f"{1000 * projection.cost(name, 1).seconds(link):,.0f}"]
+        + [cell(name, cards, link) for cards in projection.CARDS]
+        for name in scale.MODELS
+        for title, link in LINKS.items()
+    ]
+    legend = (
+        "**A projection, not a measurement.** The speed-up of one unguided forward on H100s under Ulysses, with the "
+        'schedule that it would get. "host" marks where Python, and not the card, would set the pace.'
+    )
+    header = ["Model", "Link", "One card, ms", *(f"{cards} cards" for cards in projection.CARDS)]
+    return "Projection for GPUs", legend, table(header, rows)
+
+
 def _scale_sections():
     def by_ranks(cell):
         rows = [[name, *(cell(counts, n) for n in scale.RANK_COUNTS)] for name, counts in saved.read("scale").items()]
@@ -49,6 +87,9 @@ def _scale_sections():
 
 
 def _memory_sections():
+    peaks = saved.read("activations")
+    rows = [[name, f"{size:.0f}", f"{size / peaks['stock']:.2f}"] for name, size in peaks.items()]
+    yield "Activations", table(["57 blocks on two ranks, collector off", "Peak MB", "Over stock"], rows)
     rows = [[case, f"{a:.0f}", f"{b:.0f}", f"{b / a:.1f}"] for case, (a, b) in saved.read("memory").items()]
     yield "Attention's memory", table(["Peak MB of one block", "2,176 tokens", "21,760 tokens", "Ratio"], rows)
     rows = [
@@ -65,13 +106,24 @@ def _memory_sections():
 
 
 def _unet_section():
+    def over_ideal(mode):
+        pairs = zip(links["loopback"][mode]["fractions"], ideal["fractions"], strict=True)
+        return fraction({"fractions": [own / best for own, best in pairs]})
+
     links = saved.read("unet")
+    ideal = links["loopback"]["ideal bands"]
     rows = [
-        [f"`{mode}`", *(fraction(links[link][mode]) for link in saved.LINKS), f"{item['distance']:.0e}"]
+        [
+            f"`{mode}`",
+            over_ideal(mode),
+            *(fraction(links[link][mode]) for link in saved.LINKS),
+            f"{item['distance']:.0e}",
+        ]
         for mode, item in links["slow"].items()
     ]
-    rows.append(["ideal bands, which send nothing", fraction(links["loopback"]["ideal bands"]), "-", "-"])
-    return "UNet", table(["Two ranks", *saved.LINKS.values(), "Distance from stock"], rows)
+    rows.append(["ideal bands, which send nothing", "-", fraction(ideal), "-", "-"])
+    header = ["Two ranks", "Loopback, over ideal bands", *saved.LINKS.values(), "Distance from stock"]
+    return "UNet", table(header, rows)
 
 
 def _cache_section():
@@ -100,6 +152,8 @@ def main():
             "![Fraction of the limit for each case and library](speed.png)",
         ),
         *((title, speed_table(saved.read(link))) for link, title in saved.LINKS.items()),
+        _host_section(),
+        _projection_section(),
         *_scale_sections(),
         *_memory_sections(),
         _unet_section(),

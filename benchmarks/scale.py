@@ -1,18 +1,13 @@
 """Counts one rank's FLOPs and traffic at the real models' sizes, on the meta device with a fake process group."""
 
-from unittest.mock import patch
-
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 import wrapper
 from benchmarks import saved, work
-from tests.traffic import Traffic
-from wrapper.distributed.collectives import Group
-from wrapper.distributed.groups import Grid, Replica
-from wrapper.patching import division, forward
+from harness.simulation import fake_mesh, fake_ranks
+from harness.traffic import Traffic
+from wrapper.cli.outline import self_attention
 
 MODELS = {
     "FLUX.1": ("flux", {}),
@@ -27,20 +22,21 @@ RANK_COUNTS = (2, 4, 8, 16, 32, 64)
 @torch.no_grad()
 def count(model, arguments, ranks):
     """The FLOPs and bytes sent of one forward under Ulysses, on rank 0, which has the longest shards."""
-    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    everyone = Group.of(dist.group.WORLD)
-    grid = Grid(everyone, everyone, everyone.neighbours(1))
-    replica = Replica(grid, grid, everyone.neighbours(1))  # With no CPU group, inputs are not compared.
-    with (
-        patch.object(division, "current_replica", return_value=replica),
-        patch.object(forward, "current_replica", return_value=replica),
-    ):
-        pipe = wrapper.parallelize(work.Holder(model))
-        with FlopCounterMode(display=False) as flops, Traffic(lambda _: 0) as traffic:
+    with fake_ranks(ranks), fake_mesh():
+        wrapper.parallelize_model(model)
+        with FlopCounterMode(display=False) as flops, Traffic() as traffic:
             output = model(**arguments)[0][0]
-    wrapper.restore(pipe)
-    dist.destroy_process_group()
-    return {"flops": flops.get_total_flops(), "sent": sum(traffic.sent), "output": output.nbytes}
+        wrapper.restore(model)
+    by_operator = {operator.__name__: count for operator, count in flops.get_flop_counts()["Global"].items()}
+    return {
+        "flops": flops.get_total_flops(),
+        "attention flops": sum(
+            count for name, count in by_operator.items() if name not in ("mm", "addmm", "convolution")
+        ),
+        "attentions": len(self_attention(model)),
+        "sent": sum(traffic.sent),
+        "output": output.nbytes,
+    }
 
 
 def main():

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks import measures, saved, work
 from benchmarks.contenders import CONTENDERS
-from tests import ranks
-from tests.parity import distance
+from harness import ranks
+from harness.tensors import distance
 
 # The family, whether it is a whole guided call, and the layout.
 CASES = {
@@ -21,9 +21,11 @@ CASES |= {
     for suffix, letter in (("", "U"), (", peers on Ring", "R"))
     for family in ("qwen", "wan")
 }
+COMPILED = "flux forward, Ulysses, compiled blocks"
+CASES[COMPILED] = CASES["flux forward, Ulysses"]
 
 
-def prepare(contender, family, is_guided, layout, size):
+def prepare(contender, family, is_guided, is_compiled, layout, size):
     """Get a contender ready on this rank and run it once. Returns its result, or why it has none."""
     configs, tokens, dtype = work.SIZES[size]
     model = work.build_model(family, configs[family]).to(ranks.world.device, dtype)
@@ -34,12 +36,16 @@ def prepare(contender, family, is_guided, layout, size):
     def run():
         if is_guided:
             return pipe(**arguments, generator=torch.Generator().manual_seed(0))[0][0]
+        forward = pipe if contender == "dit-wrapper fp8" else pipe.transformer  # fp8 holds in a pipeline's calls.
         # The copy waits for a result that is still on its way.
-        return pipe.transformer(**arguments, return_dict=False)[0][0].clone()
+        return forward(**arguments, return_dict=False)[0][0].clone()
 
     try:
         degrees = ranks.degrees(layout)
         CONTENDERS[contender][0](pipe, degrees["ulysses_degree"], degrees["ring_degree"])
+        if is_compiled:
+            pipe.transformer.compile_repeated_blocks(dynamic=False)
+            run()
         measures.prepared[contender] = run
         return run().float().cpu().numpy()
     except Exception as error:
@@ -59,7 +65,7 @@ def measure(pools, case, contenders, rounds, rank_count=2, size="reference"):
         args = (*args, layout, size) if function is prepare else args
         return pools.setdefault(pool, ranks.Ranks()).run(layout, function, contender, *args)
 
-    outputs = {contender: on_ranks(contender, prepare, family, is_guided) for contender in contenders}
+    outputs = {contender: on_ranks(contender, prepare, family, is_guided, case == COMPILED) for contender in contenders}
     results = {name: {"error": output[0]} for name, output in outputs.items() if isinstance(output[0], str)}
     able = [contender for contender in contenders if contender not in results]
     for contender, timed in measures.interleave(lambda name: on_ranks(name, measures.seconds), able, rounds).items():

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import measures, saved
-from tests.parity import distance
-from tests.ranks import Ranks
-from tests.tiny.parts import noise
+from harness.ranks import Ranks
+from harness.tensors import distance, noise
+from wrapper.compat import process_group_named
+from wrapper.distributed.mesh import current_mesh
 from wrapper.sdxl.sdxl_xfuser import MODES, parallelize_unet
 
 # SDXL's three levels at two fifths of their width, with 2 and 4 transformer layers where it has 2 and 10.
@@ -69,6 +70,7 @@ def seconds_per_step(contender):
     """Of a 1024 x 1024 picture, without the warm-up. What it leaves in flight is counted."""
     ends = []
     _call(contender, 3, 128, lambda pipe, step, timestep, tensors: ends.append(time.perf_counter()) or tensors)
+    dist.barrier(process_group_named(current_mesh().whole.ranks.name))  # It follows the group's transfers.
     return (time.perf_counter() - ends[0]) / 2
 
 

@@ -7,9 +7,8 @@ import torch
 
 import wrapper
 from benchmarks import measures, saved
-from tests.parity import distance
-from tests.ranks import Ranks
-from tests.tiny.parts import noise, randomise_zeros
+from harness.ranks import Ranks
+from harness.tensors import distance, noise, randomise_zeros
 
 # The real models' layers and widths. In narrower ones, a band gets torch's slow CPU kernel for small 3D convolutions.
 _IMAGE = {

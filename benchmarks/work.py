@@ -3,7 +3,7 @@
 import diffusers
 import torch
 
-from tests.tiny.parts import randomise_zeros
+from harness.tensors import randomise_zeros
 
 MODELS = {
     "flux": diffusers.FluxTransformer2DModel,
@@ -92,10 +92,13 @@ def forward_arguments(family, model, frames, rows, columns, text):
 
 
 class Holder(diffusers.DiffusionPipeline):
-    """A pipeline of nothing but a transformer, which is then called directly."""
+    """A pipeline of nothing but a transformer. A call is one forward."""
 
     def __init__(self, transformer):
         self.register_modules(transformer=transformer)
+
+    def __call__(self, **arguments):
+        return self.transformer(**arguments)
 
 
 def guided_pipeline(family, model):

@@ -10,7 +10,8 @@ from diffusers.utils import encode_video, make_image_grid
 
 import wrapper
 from examples import train_shapes
-from tests import parity, ranks
+from harness import ranks
+from tests import parity
 from tests.tiny import FAMILIES
 
 folder = Path(sys.argv[1])

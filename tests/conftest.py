@@ -1,10 +1,12 @@
 import multiprocessing
 import os
 import sys
+import zlib
 
 import pytest
 
-from tests.ranks import Ranks
+from harness.ranks import Ranks
+from wrapper.costs import EXCHANGES
 
 pytest.register_assert_rewrite("tests.family")
 
@@ -35,9 +37,16 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def ranks(pytestconfig):
+def pool(pytestconfig):
     # Forked ranks share one import of the libraries. CUDA does not survive a fork.
     multiprocessing.set_forkserver_preload(["tests.preloaded"])
-    pool = Ranks("spawn" if pytestconfig.getoption("--gpu") else "forkserver")
-    yield pool
-    pool.close()
+    ranks = Ranks("spawn" if pytestconfig.getoption("--gpu") else "forkserver")
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture
+def ranks(pool, request):
+    """Left to the link, tiny shapes would nearly always be packed. So each test draws a schedule from its name."""
+    pool.exchange = EXCHANGES[zlib.crc32(request.node.name.encode()) % 2]
+    return pool

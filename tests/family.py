@@ -8,14 +8,16 @@ import pytest
 import torch
 
 import wrapper
-from tests import ranks as rank_process
+from harness import ranks as rank_process
+from harness.ranks import once, replica_size
+from harness.tensors import distance
+from tests.layouts import LAYOUTS
 from tests.parity import (
     TOLERANCE,
     assert_exact,
     build,
     call,
     counting_tokens,
-    distance,
     error_of,
     forward_arguments,
     on_device,
@@ -24,7 +26,6 @@ from tests.parity import (
     result_of,
     stock_call,
 )
-from tests.ranks import LAYOUTS, once, replica_size
 from tests.tiny import CASES
 
 

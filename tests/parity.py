@@ -4,11 +4,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import wrapper
-from tests import ranks
+from harness import ranks
+from harness.tensors import distance
 from tests.tiny import CASES
+from wrapper.costs import EXCHANGES
+from wrapper.distributed.mesh import current_mesh
+from wrapper.runtime.features import setup_of
 
 TOLERANCE = 1e-5
 
@@ -18,14 +22,6 @@ class Outcome:
     distance: float  # from the stock result, as relative L2
     work: float  # the tokens that this rank put through attention layers, over the stock pipeline's
     passes: float  # the same for the number of times that an attention layer ran
-
-
-def distance(actual, expected):
-    actual, expected = (
-        torch.cat([torch.as_tensor(leaf).double().flatten().cpu() for leaf in tree_leaves(value) if leaf is not None])
-        for value in (actual, expected)
-    )
-    return float((actual - expected).norm() / expected.norm())
 
 
 @contextmanager
@@ -88,11 +84,31 @@ def compare(name, stock, wrapped, **changes):
 
 
 def parity(name, calls=({},), wrap=None, **settings):
-    """Compare a wrapped pipeline with the stock one over `calls`, each of which changes the case's arguments."""
+    """Compare a wrapped pipeline with the stock one over `calls`, each of which changes the case's arguments.
+
+    Where attention exchanges tensors, each call is made under both schedules.
+    """
     pipe = build(name, **settings)
     stock_calls = [stock_call(name, settings or None, **changes) for changes in calls]
     assert (wrap or wrapper.parallelize)(pipe) is pipe
-    return [outcome(call(name, pipe, **changes), stock) for changes, stock in zip(calls, stock_calls, strict=True)]
+    outcomes = []
+    for changes, stock in zip(calls, stock_calls, strict=True):
+        for exchange in EXCHANGES:
+            with insisting_on(exchange):
+                outcomes.append(outcome(call(name, pipe, **changes), stock))
+            if not setup_of(pipe).report.exchanges:
+                break
+    return outcomes
+
+
+@contextmanager
+def insisting_on(exchange):
+    before = current_mesh().whole.exchange
+    ranks.choose_exchange(exchange)
+    try:
+        yield
+    finally:
+        ranks.choose_exchange(before)
 
 
 def forward_arguments(name, pipe, model=None, **changes):

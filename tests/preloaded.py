@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 
 import wrapper  # noqa: F401  Before xfuser, which it lets run with no GPU.
-from tests.ranks import untraced
+from harness.ranks import untraced
 
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 with untraced():

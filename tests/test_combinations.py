@@ -1,6 +1,5 @@
 """Features work together: seeded draws, each against one process, and a long run on one pipeline."""
 
-import gc
 import random
 import re
 from pathlib import Path
@@ -10,11 +9,13 @@ import torch
 from peft import LoraConfig
 
 import wrapper
+from harness.ranks import once
+from harness.tensors import distance, randomise_zeros
 from tests.cache.test_layouts import CACHES
+from tests.layouts import LAYOUTS
 from tests.memory.test_sharding import UNGUIDED
-from tests.parity import TOLERANCE, assert_exact, build, compare, distance, result_of
-from tests.ranks import LAYOUTS, once
-from tests.tiny.parts import randomise_zeros
+from tests.parity import TOLERANCE, assert_exact, build, compare, insisting_on, result_of
+from tests.runtime.test_lifetimes import collector_off, count_tensors
 
 NAMES = ["flux", "flux-controlnet", "chroma", "flux2-klein", "qwen", "wan", "wan-vace", "zimage", "cogvideox", "sdxl"]
 
@@ -70,21 +71,22 @@ def test_a_drawn_combination_equals_one_process(ranks, layout, index):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("layout", ["C2xU2"])
-def test_soak_200_mixed_calls_stay_exact_with_flat_memory(ranks, layout):
+def test_soak_200_mixed_calls_stay_exact_with_flat_memory_and_the_collector_off(ranks, layout):
     for outcomes, tensors, megabytes in ranks.run(layout, _soak):
         assert_exact([outcomes])
         assert tensors[1] == tensors[0] and megabytes[1] < megabytes[0] + 10
 
 
+@collector_off()
 def _soak():
     chance, outcomes, tensors, megabytes = random.Random(0), [], [], []
     stock, pipe = build("wan"), wrapper.parallelize_vae(wrapper.parallelize(build("wan")))
     for index in range(1, 201):
         changes = {"grid": (chance.randint(1, 6), chance.randint(1, 4)), "num_frames": chance.choice([1, 5])}
         changes |= {"prompt": "a cat"[: chance.randint(1, 5)], "guidance_scale": chance.choice([1.0, 4.0])}
-        outcomes.append(compare("wan", stock, pipe, **changes, output_type="pt"))
+        with insisting_on(chance.choice(["packed", "overlapped"])):
+            outcomes.append(compare("wan", stock, pipe, **changes, output_type="pt"))
         if index in (100, 200):  # By the first, the kernels' own caches have seen nearly every size.
-            gc.collect()
-            tensors.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
+            tensors.append(count_tensors())
             megabytes.append(int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024)
     return outcomes, tensors, megabytes

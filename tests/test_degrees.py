@@ -1,11 +1,11 @@
 import pytest
 
 import wrapper
+from harness.ranks import degrees
 from tests.attention.test_traffic import _last_block
 from tests.parity import error_of
-from tests.ranks import degrees
 from wrapper.degrees import Degrees
-from wrapper.distributed.groups import current_degrees
+from wrapper.distributed.mesh import current_mesh
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,9 @@ def test_the_choice(workload, ranks, expected):
 
 
 @pytest.mark.parametrize("layout", ["U2", "R2", "U3", "U2xR2"])
-def test_the_predicted_traffic_is_what_a_block_sends(ranks, layout):
+@pytest.mark.parametrize("exchange", ["packed", "overlapped"])
+def test_the_predicted_traffic_is_what_a_block_sends(ranks, layout, exchange):
+    ranks.exchange = exchange
     predicted = wrapper.Workload(heads=4, tokens=48).traffic(Degrees(**degrees(layout))) * 8 * 4
     assert {sum(sent) for sent, _ in ranks.run(layout, _last_block, "wan")} == {predicted}
 
@@ -38,4 +40,4 @@ def test_initialize_makes_the_same_choice_unless_it_is_given_a_degree(ranks):
 
 def _chosen(given):
     wrapper.initialize(workload=wrapper.Workload(heads=4, tokens=4096, guided=True), **given)
-    return current_degrees()
+    return current_mesh().degrees

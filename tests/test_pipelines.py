@@ -7,8 +7,8 @@ import diffusers
 import pytest
 
 import wrapper
+from tests.layouts import LAYOUTS, some_of
 from tests.parity import assert_exact, error_of, parity
-from tests.ranks import LAYOUTS, some_of
 from tests.tiny import CASES, FAMILIES, unets
 
 INSTALLED = {name for name in dir(diffusers) if re.fullmatch(r"(Flux|Chroma|QwenImage|Wan|ZImage)\w*Pipeline", name)}

@@ -13,7 +13,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from tests.ranks import free_port
+from harness.ranks import free_port
 from tests.tiny import CASES, FAMILIES
 
 ROOT = Path(__file__).parents[1]

@@ -10,26 +10,41 @@ if TYPE_CHECKING:
     from wrapper.cache.settings import BlockPrune, DBCache, FirstBlockCache, TaylorSeer
     from wrapper.degrees import Workload
     from wrapper.distributed.world import World, initialize, shutdown
-    from wrapper.families import parallelize, register_plan
+    from wrapper.errors import (
+        ArgumentTypeError,
+        CheckpointError,
+        DisagreementError,
+        PlanError,
+        RankError,
+        RankTimeoutError,
+        StateError,
+        UnsupportedError,
+        UsageError,
+        WrapperError,
+    )
+    from wrapper.families import parallelize, parallelize_model, register_plan
     from wrapper.memory.loading import load_pipeline
     from wrapper.memory.sharding import shard_weights
     from wrapper.memory.vae import parallelize_vae
-    from wrapper.patching.division import disable_fp8_transfers, enable_fp8_transfers
-    from wrapper.patching.pipeline import restore
-    from wrapper.patching.plan import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+    from wrapper.plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+    from wrapper.runtime.description import describe
+    from wrapper.runtime.division import disable_fp8_transfers, enable_fp8_transfers
+    from wrapper.runtime.pipeline import restore
 
 __all__ = [
-    "LOCAL", "Attend", "Batched", "BlockPrune", "Blocks", "DBCache", "FirstBlockCache", "Gather", "Plan", "Residuals",
-    "Split", "TaylorSeer", "TwoCalls", "Workload", "World", "cache_summary", "disable_cache", "disable_fp8_transfers",
-    "enable_cache", "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_vae",
+    "LOCAL", "ArgumentTypeError", "Attend", "Batched", "BlockPrune", "Blocks", "CheckpointError", "DBCache",
+    "DisagreementError", "FirstBlockCache", "Gather", "Plan", "PlanError", "RankError", "RankTimeoutError", "Residuals",
+    "Split", "StateError", "TaylorSeer", "TwoCalls", "UnsupportedError", "UsageError", "Workload", "World",
+    "WrapperError", "cache_summary", "describe", "disable_cache", "disable_fp8_transfers", "enable_cache",
+    "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_model", "parallelize_vae",
     "register_plan", "restore", "shard_weights", "shutdown",
 ]  # fmt: skip
 
 # Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
 # `families` find the plans registered.
 _HOMES = (
-    "degrees", "cache.settings", "distributed.world", "patching.plan", "families",
-    "patching.pipeline", "patching.division", "cache.feature", "memory.vae", "memory.sharding", "memory.loading",
+    "errors", "degrees", "cache.settings", "distributed.world", "plans.language", "families", "runtime.pipeline",
+    "runtime.division", "runtime.description", "cache.feature", "memory.vae", "memory.sharding", "memory.loading",
 )  # fmt: skip
 
 _cpu_xfuser.install()

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from math import gcd, prod
 
+from wrapper.errors import UsageError
+
 # With fewer tokens than this on a rank, a GPU waits for transfers and kernel launches more than it computes.
 FEWEST_TOKENS_PER_RANK = 256
 
@@ -17,9 +19,9 @@ class Degrees:
     def __post_init__(self) -> None:
         for name, degree in asdict(self).items():
             if not isinstance(degree, int) or degree < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {degree!r}.")
+                raise UsageError(f"{name} must be a whole number of at least 1, not {degree!r}.")
         if self.cfg_degree > 2:
-            raise ValueError(
+            raise UsageError(
                 f"cfg_degree is {self.cfg_degree}, but guidance has only two branches. "
                 "Use 1 or 2, and give the other ranks to ulysses_degree or ring_degree."
             )
@@ -37,7 +39,7 @@ class Degrees:
             degrees = Degrees(max(1, ranks // degrees.ranks), 1, degrees.cfg_degree, degrees.data_parallel_degree)
         if degrees.ranks != ranks:
             factors = " x ".join(f"{name}={degree}" for name, degree in asdict(degrees).items())
-            raise ValueError(
+            raise UsageError(
                 f"The degrees multiply to {degrees.ranks} ({factors}), but the world size is {ranks}. "
                 f"Change the degrees, or start {degrees.ranks} processes with torchrun."
             )
@@ -50,17 +52,30 @@ class Degrees:
 
 @dataclass(frozen=True)
 class Workload:
-    """What a choice of degrees depends on."""
+    """What a choice of degrees depends on.
+
+    Args:
+        heads: Of the model's attention.
+        tokens: In one forward.
+        guided: Whether each step has two guidance branches.
+        prompts: How many calls the script can deal out to replicas.
+
+    Raises:
+        UsageError: A count is not a whole number of at least 1.
+
+    Example:
+        >>> wrapper.initialize(workload=wrapper.Workload(heads=24, tokens=4608))
+    """
 
     heads: int
-    tokens: int  # in one forward
-    guided: bool = False  # whether each step has two guidance branches
-    prompts: int = 1  # how many calls the script can deal out to replicas
+    tokens: int
+    guided: bool = False
+    prompts: int = 1
 
     def __post_init__(self) -> None:
         for name in ("heads", "tokens", "prompts"):
             if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise ValueError(f"A workload's {name} must be a whole number of at least 1, not {value!r}.")
+                raise UsageError(f"A workload's {name} must be a whole number of at least 1, not {value!r}.")
 
     def layouts(self, ranks: int) -> list[Degrees]:
         """Every way to use `ranks` ranks, with the best first.
@@ -85,12 +100,15 @@ class Workload:
 
     def traffic(self, degrees: Degrees) -> float:
         """How many vectors of one head a rank sends for each attention layer and step."""
-        ulysses, ring = degrees.ulysses_degree, degrees.ring_degree
-        each, left_over = divmod(self.heads, ulysses)
-        team = gcd(left_over, ulysses)
-        # Heads that do not divide go to smaller teams, and each team needs their keys and values.
-        held = each + left_over / team
-        queries_and_outputs = 2 * (each * (ulysses - 1) + left_over / team * (team - 1))
-        keys_and_values = 2 * held * (ulysses * ring - 1)
         passes = 2 // degrees.cfg_degree if self.guided else 1
-        return passes * (queries_and_outputs + keys_and_values) * self.tokens / (ulysses * ring)
+        return passes * vectors_sent(self.heads, self.tokens, self.tokens, degrees.ulysses_degree, degrees.ring_degree)
+
+
+def vectors_sent(heads: int, queries: int, keys: int, ulysses: int, ring: int) -> float:
+    """How many vectors of one head a rank sends in one attention, on average, under either schedule."""
+    each, left_over = divmod(heads, ulysses)
+    # Heads that do not divide go to smaller teams, and each team needs their keys and values.
+    team = gcd(left_over, ulysses)
+    queries_and_outputs = 2 * (each * (ulysses - 1) + left_over / team * (team - 1))
+    keys_and_values = 2 * (each + left_over / team) * (ulysses * ring - 1)
+    return (queries_and_outputs * queries + keys_and_values * keys) / (ulysses * ring)

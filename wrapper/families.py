@@ -1,12 +1,19 @@
 """The entry points that know every family."""
 
-from wrapper.patching.components import required_denoisers
-from wrapper.patching.division import divide
-from wrapper.patching.pipeline import Pipeline
-from wrapper.patching.plan import Plan
-from wrapper.patching.registry import import_models, register_plan
+from typing import TypeVar
 
-__all__ = ["parallelize", "register_plan"]
+from torch import nn
+
+from wrapper.compat import uncompiled
+from wrapper.errors import ArgumentTypeError
+from wrapper.plans.language import Plan
+from wrapper.plans.registry import import_models, register_plan
+from wrapper.runtime.division import divide, divide_model
+from wrapper.runtime.pipeline import Pipeline
+
+__all__ = ["parallelize", "parallelize_model", "register_plan"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
 
 # Importing a family registers its plans. That has to come before a user's, which may replace them.
 for _family in ("flux", "qwen", "wan", "zimage", "cogvideox", "mochi", "sdxl"):
@@ -14,7 +21,58 @@ for _family in ("flux", "qwen", "wan", "zimage", "cogvideox", "mochi", "sdxl"):
 
 
 def parallelize(pipe: Pipeline, plan: Plan | None = None) -> Pipeline:
-    """Make `pipe` run on all ranks of this replica, in place, by `plan` or by the plan for its denoiser's class."""
+    """Make a pipeline run on all ranks of this replica, in place, with the result of one.
+
+    Args:
+        pipe: A diffusers pipeline. From now on, every rank of the replica must make the same calls of it.
+        plan: How to divide its denoisers. The pipeline keeps it. By default it is the plan for their class.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        StateError: `initialize` has not been called.
+        UnsupportedError: The model has no plan, or it or one of its processors cannot be divided exactly.
+        PlanError: The plan does not fit the model.
+
+    Example:
+        >>> image = wrapper.parallelize(pipe)("A fox in the snow").images[0]
+    """
+    _check_is_plan(plan)
+    return divide(pipe, plan=plan)
+
+
+def parallelize_model(model: _Model, plan: Plan | None = None) -> _Model:
+    """Make a bare transformer, UNet or ControlNet run on all ranks of this replica, in place.
+
+    Every rank gives each forward the same whole inputs, and gets the whole output. Guidance is not split: the ranks of
+    both halves divide the tokens.
+
+    Args:
+        model: The model, for a denoising loop or a training loop of your own.
+        plan: How to divide it. By default it is the plan for its class.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ArgumentTypeError: `model` is not a `torch.nn.Module`.
+        StateError: `initialize` has not been called.
+        UnsupportedError: The model has no plan, or it or one of its processors cannot be divided exactly.
+        PlanError: The plan does not fit the model.
+
+    Example:
+        >>> prediction = wrapper.parallelize_model(transformer)(latents, timestep, text).sample
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(
+            f"`model` must be a torch.nn.Module, not a {type(model).__name__}. For a pipeline, use wrapper.parallelize."
+        )
+    _check_is_plan(plan)
+    divide_model(uncompiled(model), plan)
+    return model
+
+
+def _check_is_plan(plan: object) -> None:
     if plan is not None and not isinstance(plan, Plan):
-        raise TypeError(f"`plan` must be a wrapper.Plan, not a {type(plan).__name__}.")
-    return divide(pipe, plans=dict.fromkeys(required_denoisers(pipe), plan) if plan else None)
+        raise ArgumentTypeError(f"`plan` must be a wrapper.Plan, not a {type(plan).__name__}.")

@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from tests import ranks as rank_process
-from tests.parity import TOLERANCE, distance, error_of
-from wrapper.attention import heads as head_rounds
-from wrapper.attention.parallel import ParallelAttention
+from harness import ranks as rank_process
+from harness.tensors import distance
+from tests.parity import TOLERANCE, error_of
+from wrapper.attention.parallel import parallel_attention
+from wrapper.costs import EXCHANGES
 from wrapper.distributed import all_reduce
-from wrapper.distributed.groups import current_replica
+from wrapper.distributed.mesh import current_mesh
 from wrapper.distributed.segments import Segment, Tokens
 
 
@@ -23,12 +24,12 @@ def plain(query, key, value, mask=None, scale=None):
 
 def parallel(query, key, value, queries, keys, mask=None, scale=None, fp8=""):
     """This rank's output, from whole tensors."""
-    grid = current_replica().everyone
+    grid = current_mesh().whole
     query, key, value = (
         tokens.take_held(tensor, 1, grid.ranks.rank)
         for tokens, tensor in ((queries, query), (keys, key), (keys, value))
     )
-    return ParallelAttention(value, queries, keys, grid, fp8)(query, key, mask, scale, "")
+    return parallel_attention(query, key, value, mask, scale, "", queries.numbers, keys.numbers, grid, fp8)
 
 
 def randn(*shape):
@@ -36,18 +37,19 @@ def randn(*shape):
 
 
 @pytest.mark.parametrize("layout", ["U2", "U3", "U4", "R2", "R3", "U2xR2", "C2xU2", "C2xR2"])
-def test_random_shapes_masks_and_gradients(ranks, layout):
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_random_shapes_masks_and_gradients(ranks, layout, exchange):
+    ranks.exchange = exchange
     for distances in ranks.run(layout, _random_cases, 40):
         assert len(distances) > 40 and all(item < TOLERANCE for item in distances)
 
 
 def _random_cases(count):
-    group = current_replica().everyone.ranks
-    stock_rows, distances = head_rounds.FEWEST_ROWS_ON_CPU, []
+    group = current_mesh().whole.ranks
+    distances = []
     for seed in range(count):
         draw = random.Random(seed)
         torch.manual_seed(seed)
-        head_rounds.FEWEST_ROWS_ON_CPU = draw.choice([1, stock_rows])  # so that tiny shapes have several rounds too
         rows = draw.randint(1, 3)
         image = Segment(rows * draw.randint(group.size, 11), group.size, rows)
         others = [Segment(draw.randint(0, 9), group.size, whole=draw.random() < 0.3) for _ in range(draw.randint(0, 2))]
@@ -73,7 +75,6 @@ def _random_cases(count):
             loss = (queries.keep_owned(actual, 1, group.rank) * queries.take_owned(weights, 1, group.rank)).sum()
             gradients = [_sum_over_replica(gradient) for gradient in torch.autograd.grad(loss, tensors)]
             distances.append(distance(gradients, torch.autograd.grad((expected * weights).sum(), tensors)))
-    head_rounds.FEWEST_ROWS_ON_CPU = stock_rows
     return distances
 
 
@@ -85,6 +86,7 @@ def _sum_over_replica(tensor):
 
 @pytest.mark.parametrize("layout", ["R3"])
 def test_ring_merges_blocks_of_very_different_weight(ranks, layout):
+    ranks.exchange = "overlapped"
     for fp32, bf16, stock_bf16 in ranks.run(layout, _one_loud_block):
         assert fp32 < TOLERANCE and bf16 <= 1.5 * stock_bf16
 
@@ -102,12 +104,14 @@ def _one_loud_block():
 
 
 @pytest.mark.parametrize("layout", ["R3", "U2xR2"])
-def test_a_query_that_sees_no_key_gets_zeros_as_in_torch(ranks, layout):
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_a_query_that_sees_no_key_gets_zeros_as_in_torch(ranks, layout, exchange):
+    ranks.exchange = exchange
     assert ranks.run(layout, _blind_sample)[0] == (True, True)
 
 
 def _blind_sample():
-    tokens = Tokens([Segment(12, current_replica().everyone.ranks.size)])
+    tokens = Tokens([Segment(12, current_mesh().whole.ranks.size)])
     mask = torch.tensor([False, True], device=rank_process.world.device)[:, None, None, None].expand(2, 1, 1, 12)
     output = parallel(*(randn(2, 12, 4, 8) for _ in range(3)), tokens, tokens, mask)
     return bool((output[0] == 0).all()), bool(output.isfinite().all())
@@ -131,7 +135,7 @@ def test_fp8_is_close_whatever_a_tokens_size_and_keeps_zeros_finite(ranks, layou
 
 def _fp8():
     torch.manual_seed(0)
-    group = current_replica().everyone.ranks
+    group = current_mesh().whole.ranks
     tokens = Tokens([Segment(61, group.size)])
     query, key, value = (randn(2, 61, 5, 16) for _ in range(3))
     query[:, 3], value[:, 4], value[0], value[1] = 0, 0, value[0] * 1e6, value[1] * 1e-6

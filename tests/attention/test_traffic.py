@@ -1,37 +1,45 @@
 """What one block sends, when it sends it, and which kernel it uses."""
 
-import warnings
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
 import torch
 from diffusers import attention_backend
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 import wrapper
-from tests.parity import TOLERANCE, build, call, distance, error_of, forward_arguments
-from tests.tiny.parts import noise
+from harness.tensors import distance, noise
+from harness.traffic import TRANSFER, Traffic
+from tests.parity import TOLERANCE, build, call, error_of, result_of
 from tests.tiny.qwen import embeddings
-from tests.traffic import Traffic
-from wrapper.attention import heads, kernels
+from wrapper import reports
+from wrapper.attention import kernels
+from wrapper.distributed.collectives import Transfer
 
 BLOCKS = {"flux": "transformer_blocks", "qwen": "transformer_blocks", "wan": "blocks", "zimage": "layers"}
 
 
 @torch.no_grad()
-def _last_block(name, fp8=False, fewest_rows=heads.FEWEST_ROWS_ON_CPU, **changes):
-    """The bytes of each collective of one block, and its operators."""
-    pipe = build(name)
-    args, kwargs = forward_arguments(name, pipe, grid=(4, 4), **changes)
-    traffic = Traffic(lambda group: _resolve_process_group(group).rank())
-    block = getattr(pipe.transformer, BLOCKS[name])[-1]
-    block.register_forward_pre_hook(lambda *_: traffic.__enter__() and None)
-    block.register_forward_hook(lambda *_: traffic.__exit__(None, None, None))
-    wrapper.parallelize(pipe)
+def _last_block(name, fp8=False, **changes):
+    """The bytes of each transfer of one block, and its operators, with "wait" wherever it waits for a transfer."""
+    pipe, traffic = wrapper.parallelize(build(name)), Traffic()
     if fp8:
         wrapper.enable_fp8_transfers(pipe)
-    with patch.object(heads, "FEWEST_ROWS_ON_CPU", fewest_rows):
-        pipe.transformer(*args, **kwargs)
+
+    def noting_wait(transfer):
+        if transfer.work is not None:
+            traffic.operators.append("wait")
+        return wait(transfer)
+
+    def start(*_):
+        traffic.__init__()
+        watching.enter_context(traffic)
+        watching.enter_context(patch.object(Transfer, "wait", noting_wait))
+
+    wait, watching, block = Transfer.wait, ExitStack(), getattr(pipe.transformer, BLOCKS[name])[-1]
+    block.register_forward_pre_hook(start)
+    block.register_forward_hook(lambda *_: watching.close())
+    result_of(name, pipe, grid=(4, 4), num_inference_steps=1, **changes)
     return traffic.sent, traffic.operators
 
 
@@ -47,12 +55,19 @@ SIZES = [
 
 @pytest.mark.parametrize("layout", ["U2", "R2"])
 @pytest.mark.parametrize(("name", "changes", "tokens", "mask_bytes"), SIZES)
-def test_collectives_and_bytes_per_block(ranks, layout, name, changes, tokens, mask_bytes):
-    shard = tokens * 32 * 4
-    expected = [shard // 2] * 4 if layout == "U2" else [shard] * 2  # half of q, k, v and the output; or all of k and v
-    for sent, operators in ranks.run(layout, _last_block, name, **changes):
-        assert sorted(sent) == mask_bytes + expected
-        assert not {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal"} & set(operators)  # host waits
+def test_a_packed_block_makes_the_fewest_transfers(ranks, layout, name, changes, tokens, mask_bytes):
+    ranks.exchange, shard = "packed", tokens * 32 * 4
+    expected = [3 * shard // 2, shard // 2] if layout == "U2" else [2 * shard]  # half of qkv and the output; or all kv
+    for sent, _ in ranks.run(layout, _last_block, name, **changes):
+        assert sent == mask_bytes + expected
+
+
+@pytest.mark.parametrize("layout", ["U2", "R2"])
+@pytest.mark.parametrize(("name", "changes", "tokens", "mask_bytes"), SIZES)
+def test_an_overlapped_block_sends_the_same_bytes_in_pieces(ranks, layout, name, changes, tokens, mask_bytes):
+    ranks.exchange = "overlapped"
+    for sent, _ in ranks.run(layout, _last_block, name, **changes):
+        assert sum(sent) == sum(mask_bytes) + 2 * tokens * 32 * 4 and len(sent) == len(mask_bytes) + 8
 
 
 # Sends, projections, waits and attention kernels. Values leave before queries and keys are projected.
@@ -68,17 +83,18 @@ ORDERS = {
 @pytest.mark.parametrize("layout", ORDERS)
 @pytest.mark.parametrize("name", BLOCKS)
 def test_transfers_overlap_with_projections_and_with_attention(ranks, layout, name):
-    letters = {"all_to_all_single": "s", "addmm": "p", "mm": "p", "wait_tensor": "w"}
-    for _, operators in ranks.run(layout, _last_block, name, fewest_rows=1):
+    ranks.exchange = "overlapped"
+    letters = {TRANSFER: "s", "addmm": "p", "mm": "p", "wait": "w"}
+    for _, operators in ranks.run(layout, _last_block, name):
         order = "".join("a" if "scaled_dot_product" in item else letters.get(item, "") for item in operators)
         assert all(part in order for part in ORDERS[layout]), order
 
 
 @pytest.mark.parametrize("layout", ["U2"])
 def test_fp8_sends_bytes_and_scales_but_whole_keys(ranks, layout):
-    rows = 24 * 2  # tokens x heads for the other rank
+    rows = 24  # tokens x heads for the other rank, in each of two rounds
     for sent, _ in ranks.run(layout, _last_block, "wan", fp8=True):
-        assert sorted(sent) == [rows * (8 + 4)] * 3 + [rows * 8 * 4]
+        assert sorted(sent) == [rows * (8 + 4)] * 6 + [rows * 8 * 4] * 2
 
 
 @pytest.mark.parametrize("layout", ["U2xR2"])
@@ -110,6 +126,7 @@ def test_the_users_backend_is_the_local_kernel_unless_it_would_lose_a_mask(ranks
 
 
 def _backends(how):
+    reports._log_once.cache_clear()
     pipe = build("qwen")
     prompts = [embeddings([8], [8]), embeddings([8, 3], [2, 8])]
     expected = [call("qwen", pipe, **arguments)[0] for arguments in prompts]
@@ -123,14 +140,12 @@ def _backends(how):
         with (
             attention_backend("_native_flash" if how == "context" else "native"),
             patch.object(kernels, "dispatch_attention_fn", wraps=kernels.dispatch_attention_fn) as dispatch,
-            warnings.catch_warnings(record=True) as caught,
+            patch.object(reports, "_logger") as logger,
         ):
-            warnings.simplefilter("default")
             actual, _ = call("qwen", pipe, **arguments)
-        said = sum("cannot take a mask" in str(warning.message) for warning in caught)
-        results.append(
-            ({item.kwargs["backend"] for item in dispatch.call_args_list}, said, distance(actual, stock) < TOLERANCE)
-        )
+            backends = {kernels.resolve(item.kwargs["backend"]) for item in dispatch.call_args_list}
+        said = sum("cannot take a mask" in item.args[0] for item in logger.warning.call_args_list)
+        results.append((backends, said, distance(actual, stock) < TOLERANCE))
     return results
 
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import wrapper
-from tests import ranks as rank_process
-from tests.parity import TOLERANCE, build, distance, result_of
-from tests.ranks import LAYOUTS, once, some_of
+from harness import ranks as rank_process
+from harness.ranks import once
+from harness.tensors import distance
+from tests.layouts import LAYOUTS, some_of
+from tests.parity import TOLERANCE, build, result_of
 from tests.tiny import CASES, FAMILIES, unets
 from wrapper.cache import skipping
 

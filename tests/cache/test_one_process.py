@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import wrapper
-from tests.parity import TOLERANCE, distance, error_of
+from harness.tensors import distance
+from tests.parity import TOLERANCE, error_of
 from tests.tiny import CASES, FAMILIES
 from wrapper.cache.span import Span
 

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 
 import wrapper
-from tests.patching.test_changes import _lora_weights
+from tests.runtime.test_changes import _lora_weights
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
@@ -246,3 +246,20 @@ def test_plan_needs_no_weights(saved, name, words, heading, marked, tmp_path):
     status, screen = command("plan", *line, "--model", tmp_path, "--nproc_per_node", 4, *words.split())
     assert status == 0 and heading in screen, screen
     assert re.findall(r"^\* (\w.*?)  +\d+\.\d%", screen, re.MULTILINE) == [marked] and "Ulysses 2 x Ring 2" in screen
+    speed_ups = re.findall(r"(\d+\.\d)x", screen)
+    assert "a projection" in screen and bool(speed_ups) == (name != "sdxl") and all(float(x) <= 4 for x in speed_ups)
+
+
+@pytest.mark.parametrize("exchange", ["packed", "overlapped"])
+def test_the_exchange_flag_reaches_attention(ranks, saved, exchange):
+    words = [*saved("flux"), "--prompt", "a cat", "--ulysses_degree", 2, "--exchange", exchange]
+    assert all(f"Last call: the {exchange} exchange" in text for text in ranks.run_uninitialised(2, _described, *words))
+
+
+def _described(*words):
+    settings = options.parse([str(word) for word in words])
+    runner = Runner(settings, rows := prompts.from_options(settings))
+    runner.load(sharded=False)
+    runner.divide()
+    runner.call(rows[0])
+    return wrapper.describe(runner.pipe)

@@ -11,8 +11,8 @@ import PIL.Image
 import psutil
 import pytest
 
+from harness.ranks import free_port
 from tests.cli.test_commands import assert_same, generate, saved  # noqa: F401
-from tests.ranks import free_port
 
 COMMAND = Path(sys.executable).with_name("dit-wrapper")
 

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import wrapper
-from tests import ranks as rank_process
+from harness import ranks as rank_process
+from harness.tensors import noise
 from tests.parity import assert_exact, build, call, error_of, forward_arguments, outcome
-from tests.tiny.parts import noise, picture
+from tests.tiny.parts import picture
 from tests.tiny.qwen import embeddings
 
 _EMBEDDINGS = embeddings([7], [5])["prompt_embeds"]

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import wrapper
-from tests import ranks as rank_process
+from harness import ranks as rank_process
+from harness.ranks import KILLED, degrees
 from tests.parity import assert_exact, build, call, compare, error_of, outcome
-from tests.ranks import KILLED, degrees
 from tests.tiny.parts import other_picture
 
 DIFFERENCES = {

@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tests import ranks as rank_process
+from harness import ranks as rank_process
+from harness.tensors import noise
 from tests.parity import error_of, on_device
-from tests.tiny.parts import noise
 from wrapper.distributed import all_reduce, all_to_all, chunk, gather
 
 

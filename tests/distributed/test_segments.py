@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-from wrapper.attention.heads import plan_rounds
 from wrapper.distributed.segments import Segment, Tokens, share
 
 
@@ -37,20 +36,3 @@ def test_every_token_is_owned_once_and_no_rank_holds_nothing(seed):
             order = torch.arange(segment.length)
             shards = torch.cat([segment.take_owned(order, 0, rank) for rank in range(ranks)])
             assert torch.equal(segment.reorder(shards), order)
-
-
-@pytest.mark.parametrize("ranks", range(1, 13))
-def test_each_head_of_each_ranks_queries_is_computed_once_and_all_ranks_work_alike(ranks):
-    for heads in range(1, 41):
-        rounds = plan_rounds(heads, ranks, rows_per_head=500, on_cpu=True)
-        work = [
-            [
-                (head, owner)
-                for item in rounds
-                for head in range(heads)[item.block(rank)]
-                for owner in range(rank - rank % item.team, rank - rank % item.team + item.team)
-            ]
-            for rank in range(ranks)
-        ]
-        assert {len(units) for units in work} == {heads}
-        assert {unit for units in work for unit in units} == {(h, r) for h in range(heads) for r in range(ranks)}

@@ -1,7 +1,5 @@
 """The ways to start: wrapper.initialize, and xfuser's own two."""
 
-import contextlib
-import io
 import os
 
 import pytest
@@ -9,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 import wrapper
-from tests import ranks as rank_process
+from harness import ranks as rank_process
 from tests.parity import assert_exact, build, call, error_of, outcome
 from tests.tiny import CASES
-from wrapper.distributed.groups import current_degrees, current_replica
+from wrapper.distributed.mesh import current_mesh
 
 
 @pytest.mark.parametrize("layout", ["D2xU2"])
@@ -33,7 +31,7 @@ def test_with_no_degrees_all_ranks_divide_the_sequence(ranks):
 
 def _default_degrees():
     wrapper.initialize()
-    return current_degrees()
+    return current_mesh().degrees
 
 
 def test_without_torchrun_nothing_is_patched(ranks):
@@ -57,6 +55,7 @@ def _alone():
         ({"cfg_degree": 4}, "only two branches"),
         ({"ulysses_degree": -2, "ring_degree": -2}, "ulysses_degree must be a whole number"),
         ({"cfg_degree": "2"}, "cfg_degree must be a whole number"),
+        ({"exchange": "fast"}, 'exchange must be "packed", "overlapped" or None'),
         ({"timeout": 0}, "timeout must be a positive number"),
     ],
 )
@@ -132,17 +131,19 @@ def _unusable_groups(degrees):
 
     xdit.init_distributed_environment()
     xdit.initialize_model_parallel(**degrees)
-    return error_of(current_replica)
+    return error_of(current_mesh)
 
 
-@pytest.mark.parametrize("layout", ["D2xU2"])
-def test_one_progress_bar(ranks, layout):
-    assert ranks.run(layout, _shows_progress) == [True, False, False, False]
+def test_the_ranks_agree_on_the_link_and_a_second_call_sets_the_exchange(ranks):
+    results = ranks.run_uninitialised(4, _links)
+    (whole, branch), exchanges = results[0]
+    assert results == [results[0]] * 4 and min(*whole, *branch) > 0 and whole != branch
+    assert exchanges == [None, "packed", None]
 
 
-def _shows_progress():
-    pipe = wrapper.parallelize(build("wan"))
-    pipe.set_progress_bar_config()
-    with contextlib.redirect_stderr(io.StringIO()) as screen:
-        call("wan", pipe)
-    return "2/2" in screen.getvalue()
+def _links():
+    exchanges = []
+    for arguments in ({}, {"exchange": "packed"}, {}):
+        wrapper.initialize(cfg_degree=2, **arguments)
+        exchanges.append(current_mesh().branch.exchange)
+    return (current_mesh().whole.link, current_mesh().branch.link), exchanges

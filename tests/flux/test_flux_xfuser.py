@@ -2,9 +2,10 @@ import pytest
 import torch
 
 import wrapper
+from harness.tensors import noise
 from tests.family import FamilyTests
 from tests.parity import assert_exact, build, call, outcome, parity
-from tests.tiny.parts import WIDTH, noise, picture
+from tests.tiny.parts import WIDTH, picture
 
 
 class TestFlux(FamilyTests):

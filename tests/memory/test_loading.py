@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import wrapper
-from tests import ranks as rank_process
+from harness import ranks as rank_process
+from harness.ranks import replica_size
 from tests.memory.test_sharding import share_held
 from tests.parity import assert_exact, build, compare, error_of
-from tests.ranks import replica_size
 from tests.tiny import CASES
 
 

@@ -8,7 +8,7 @@ import torch
 import wrapper
 from tests.parity import assert_exact, compare, error_of
 from tests.tiny import CASES
-from wrapper.distributed import groups
+from wrapper.runtime import offload
 
 OWN = torch.device("cpu", 1)
 
@@ -22,7 +22,7 @@ def test_offloading_uses_the_ranks_own_card(ranks, layout, method, before):
 
 def _devices(method, before):
     pipe = CASES["qwen"].build()
-    with patch.object(groups, "own_device", return_value=OWN):
+    with patch.object(offload, "own_device", return_value=OWN):
         if before:
             getattr(pipe, method)(device="cpu")  # As "cuda" does, this means number 0.
             wrapper.parallelize(pipe)
@@ -41,7 +41,7 @@ def test_a_pipeline_on_another_ranks_card_is_refused(ranks, layout):
 def _on_card_0():
     pipe = CASES["qwen"].build()
     pipe.transformer.enable_group_offload(torch.device("cpu", 0), num_blocks_per_group=1)
-    with patch.object(groups, "own_device", return_value=OWN):
+    with patch.object(offload, "own_device", return_value=OWN):
         return error_of(wrapper.parallelize, pipe)
 
 

@@ -6,23 +6,13 @@ from peft import LoraConfig
 from torch.distributed.tensor import DTensor
 
 import wrapper
-from tests import ranks as rank_process
-from tests.parity import (
-    TOLERANCE,
-    assert_exact,
-    build,
-    call,
-    compare,
-    distance,
-    error_of,
-    forward_arguments,
-    outcome,
-    stock_call,
-)
-from tests.ranks import LAYOUTS, replica_size, some_of
+from harness import ranks as rank_process
+from harness.ranks import replica_size
+from harness.tensors import distance, randomise_zeros
+from tests.layouts import LAYOUTS, some_of
+from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, forward_arguments, outcome, stock_call
 from tests.tiny import CASES, FAMILIES, unets
-from tests.tiny.parts import randomise_zeros
-from wrapper.patching import steps
+from wrapper.runtime import adapter
 
 UNGUIDED = {"flux": {"true_cfg_scale": 1.0}, "qwen": {"true_cfg_scale": 1.0}, "wan": {"guidance_scale": 1.0}}
 UNGUIDED["zimage"] = {"guidance_scale": 0.0}
@@ -81,7 +71,7 @@ def test_a_wrong_prediction_of_guidance_gathers_the_same_blocks(ranks, layout, p
 
 
 def _mispredict(predicted):
-    with patch.object(steps.Steps, "is_guided", return_value=predicted):
+    with patch.object(adapter, "is_guided", return_value=predicted):
         return _parity("flux-controlnet", [{"true_cfg_scale": 1.0 if predicted else 3.0}] * 2)
 
 

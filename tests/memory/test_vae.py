@@ -6,11 +6,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import wrapper
-from tests import ranks as rank_process
-from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, on_device
-from tests.ranks import once, replica_size
+from harness import ranks as rank_process
+from harness.ranks import once, replica_size
+from harness.tensors import distance, noise
+from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, on_device
 from tests.tiny import parts
-from tests.tiny.parts import noise
 
 VAES = ["flux", "flux2", "qwen", "qwen21", "wan", "wan-2.2"]
 
@@ -101,7 +101,7 @@ def _in_pipeline(name):
     wrapped = compare(name, stock, pipe, output_type="pt")
     has_stock_keys = list(pipe.vae.state_dict()) == list(stock.vae.state_dict())
     wrapper.restore(pipe)
-    with patch("wrapper.memory.vae.current_replica", side_effect=AssertionError):
+    with patch("wrapper.memory.vae.current_mesh", side_effect=AssertionError):
         return wrapped, compare(name, stock, pipe, output_type="pt"), has_stock_keys
 
 

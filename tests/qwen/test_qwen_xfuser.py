@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import wrapper
+from harness.tensors import distance
 from tests.family import FamilyTests
-from tests.parity import TOLERANCE, assert_exact, build, call, distance, error_of, parity
+from tests.parity import TOLERANCE, assert_exact, build, call, error_of, parity
 from tests.tiny.qwen import embeddings
 
 

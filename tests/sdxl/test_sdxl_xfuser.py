@@ -4,15 +4,18 @@ import torch
 from peft import LoraConfig
 
 import wrapper
-from tests import ranks as rank_process
-from tests.parity import TOLERANCE, assert_exact, build, call, compare, distance, error_of, outcome, parity, stock_call
-from tests.ranks import LAYOUTS, replica_size, some_of
+from harness import ranks as rank_process
+from harness.ranks import replica_size
+from harness.tensors import distance, noise, randomise_zeros
+from tests.layouts import LAYOUTS, some_of
+from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, outcome, parity, stock_call
 from tests.tiny import unets
-from tests.tiny.parts import WIDTH, noise, randomise_zeros
+from tests.tiny.parts import WIDTH
 from wrapper.sdxl.sdxl_xfuser import parallelize_unet
 
 TALL = {"grid": (24, 2)}  # 48 latent rows, which every rank count here divides at every level
 STALE = {"mode": "corrected_async_gn"}
+STALE_TOLERANCE = 0.0001
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -50,7 +53,7 @@ def test_the_other_pipelines(ranks, layout, name):
 def test_stale_activations(ranks, layout, name):
     results = ranks.run(layout, _stale, name)
     for all_warm, stale, again, _ in results:
-        assert all_warm < TOLERANCE < stale < 0.5
+        assert all_warm < TOLERANCE < stale < STALE_TOLERANCE, stale
         assert again == stale  # Nothing is left of the calls in between.
     assert len({checksum for *_, checksum in results}) == 1
 
@@ -66,6 +69,24 @@ def _stale(name):
     return distance(all_warm, stock), distance(stale, stock), distance(again, stock), float(again.sum())
 
 
+@pytest.mark.parametrize("layout", ["U3", "C2xU2"])
+def test_stale_activations_are_exact_when_nothing_changes(ranks, layout):
+    """Every step then has the same inputs, so a mix-up of layers, neighbours or branches shows in full."""
+    assert max(ranks.run(layout, _standing_still)) < TOLERANCE
+
+
+def _standing_still():
+    def predictions(pipe):
+        seen = []
+        pipe.unet.register_forward_pre_hook(lambda _, args: (args[0], 500))
+        pipe.scheduler.scale_model_input = lambda latents, _: latents
+        pipe.scheduler.step = lambda prediction, _, latents, **kwargs: (seen.append(prediction), latents)[1:]
+        call("sd", pipe, grid=(9, 3), num_inference_steps=3)
+        return seen
+
+    return distance(predictions(parallelize_unet(build("sd"), **STALE, warmup_steps=1)), predictions(build("sd")))
+
+
 def _fail_at_step_2(pipe, step, timestep, tensors):
     if step == 2:
         raise ValueError("Stop.")
@@ -76,7 +97,7 @@ def _fail_at_step_2(pipe, step, timestep, tensors):
 @pytest.mark.parametrize("settings", [{}, {**STALE, "warmup_steps": 1}])
 def test_half_precision_with_large_activations(ranks, layout, settings):
     for wrapped, stock in ranks.run(layout, _large_activations, settings):
-        assert wrapped < (0.5 if settings else 1.5 * stock)  # NaN compares as false.
+        assert wrapped < (STALE_TOLERANCE if settings else 1.5 * stock), (wrapped, stock)
 
 
 def _large_activations(settings):

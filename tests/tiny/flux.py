@@ -1,8 +1,9 @@
 import diffusers
 from transformers import CLIPTextConfig, CLIPTextModel
 
+from harness.tensors import noise
 from tests.tiny import parts
-from tests.tiny.parts import HEAD_DIM, WIDTH, Case, half_mask, noise, other_picture, picture
+from tests.tiny.parts import HEAD_DIM, WIDTH, Case, half_mask, other_picture, picture
 
 
 def _shape(heads, **changes):

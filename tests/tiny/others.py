@@ -3,8 +3,9 @@
 import diffusers
 import torch
 
+from harness.tensors import noise
 from tests.tiny import wan
-from tests.tiny.parts import HEAD_DIM, WIDTH, Case, noise
+from tests.tiny.parts import HEAD_DIM, WIDTH, Case
 
 
 def ltx(heads=4):

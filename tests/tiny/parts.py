@@ -14,7 +14,8 @@ from diffusers import AutoencoderKL
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3Model, T5Config, T5EncoderModel
 
-from tests.ranks import untraced
+from harness.ranks import untraced
+from harness.tensors import randomise_zeros
 from tests.tiny.copies import pickled
 
 WIDTH = 16  # of text embeddings
@@ -72,17 +73,6 @@ class Case:
         return {
             name: list(value) if isinstance(value, list) else value for name, value in (arguments | changes).items()
         }
-
-
-def randomise_zeros(module):
-    """Weights that start at zero (ControlNet outputs, LoRA's B) would hide whatever comes before them."""
-    for parameter in module.parameters():
-        if not parameter.any():
-            torch.nn.init.normal_(parameter, std=0.2)
-
-
-def noise(*shape, seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
 def picture(height, width, seed=0):

@@ -5,8 +5,9 @@ import diffusers
 import torch
 from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration
 
+from harness.tensors import noise
 from tests.tiny import parts
-from tests.tiny.parts import HEAD_DIM, WIDTH, Case, half_mask, noise, other_picture, picture
+from tests.tiny.parts import HEAD_DIM, WIDTH, Case, half_mask, other_picture, picture
 
 
 def _text_encoder():

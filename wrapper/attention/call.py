@@ -2,15 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from wrapper.attention import kernels
-from wrapper.attention.operator import compiled_attention, pack
-from wrapper.attention.parallel import ParallelAttention, needs_gradient
+from wrapper.attention.operator import compiled_attention
+from wrapper.attention.overlapped import OverlappedAttention
+from wrapper.attention.packed import attend_packed
+from wrapper.attention.parallel import parallel_attention
+from wrapper.attention.schedule import make_schedule
+from wrapper.distributed.collectives import needs_gradient
 from wrapper.distributed.layout import Layout
+from wrapper.distributed.segments import Tokens
+from wrapper.errors import UnsupportedError
 
 
 @dataclass
@@ -21,43 +26,56 @@ class AttentionCall:
     key: Tensor
     value: Tensor
     mask: Tensor | None  # (batch, heads, queries, keys); may be 1 along the first three
-    index: int  # how many calls the processor has made before this one
-    processor: Any
-    has_context: bool  # whether the processor was given `encoder_hidden_states`
-    layout: Layout
     scale: float | None
     backend: str
     locally: Callable[[], Tensor]  # makes the call as the processor wrote it: right when its keys are not divided
-    unsupported: str = ""  # an option of the call that only `locally` can honour
-    started: ParallelAttention | None = None  # set when the values are already on their way
+    unsupported: str  # an option of the call that only `locally` can honour
+    index: int  # how many calls the processor has made before this one
+    processor: object
+    has_context: bool  # whether the processor was given `encoder_hidden_states`
+    layout: Layout
+    started: OverlappedAttention | None  # set when the values are already on their way
 
     def across(self, *keys: str, queries: tuple[str, ...] = ()) -> Tensor:
         """Attend to all ranks' parts of the segments `keys`, from this rank's of `queries` (by default the same)."""
-        layout, name = self.layout, type(self.processor).__name__
-        queries = queries or keys
-        for kind, tensor, segments in (("keys", self.key, keys), ("queries", self.query, queries)):
-            if tensor.shape[1] != layout.held(*segments):
-                raise layout.mismatch(
-                    f"At the plan's {layout.entry}, {name} attends with {tensor.shape[1]} {kind} on this rank", segments
-                )
+        key_tokens = self._tokens("keys", self.key, keys)
+        query_tokens = self._tokens("queries", self.query, queries or keys)
         if self.unsupported:
-            raise ValueError(f"{name} asks for {self.unsupported}, which cannot be divided. Use the stock processor.")
-        query_tokens, key_tokens = layout.tokens(queries), layout.tokens(keys)
-        query, key, value = (as_autocast_would(tensor) for tensor in (self.query, self.key, self.value))
+            raise UnsupportedError(
+                f"{type(self.processor).__name__} asks for {self.unsupported}, which cannot be divided. "
+                "Use the stock processor."
+            )
+        query, key, value = as_autocast_would(self.query, self.key, self.value)
+        mask, grid, fp8 = self.mask, self.layout.grid, self.layout.options.fp8
         if key_tokens.whole:  # Every rank has every key, so there is nothing to send.
-            mask = self.mask
             if mask is not None and mask.shape[2] == query_tokens.length:
-                mask = query_tokens.take_held(mask, 2, layout.grid.ranks.rank)
+                mask = query_tokens.take_held(mask, 2, grid.ranks.rank)
             return kernels.attend(query, key, value, mask, self.scale, self.backend)
-        if torch.compiler.is_compiling() and not needs_gradient(query, key, value):
-            division = (pack(query_tokens), pack(key_tokens), layout.grid.spans_cfg)
-            return compiled_attention(query, key, value, self.mask, self.scale, self.backend, *division, layout.fp8)
-        attention = self.started or ParallelAttention(value, query_tokens, key_tokens, layout.grid, layout.fp8)
-        return attention(query, key, self.mask, self.scale, self.backend)
+        if self.started is not None:
+            return self.started.attend(query, key, mask, self.scale, self.backend)
+        arguments = (query, key, value, mask, self.scale, self.backend, query_tokens.numbers, key_tokens.numbers)
+        if not torch.compiler.is_dynamo_compiling():
+            return parallel_attention(*arguments, grid, fp8)
+        if not needs_gradient(query, key, value):
+            return compiled_attention(*arguments, grid.spans_cfg, fp8)
+        # The operator has no backward, so for training the compiler traces the exchange itself.
+        schedule = make_schedule(grid, query_tokens, key_tokens, value.shape[2], "packed")
+        return attend_packed(schedule, query, key, value, mask, self.scale, self.backend)
+
+    def _tokens(self, kind: str, tensor: Tensor, names: tuple[str, ...]) -> Tokens:
+        tokens, held = self.layout.shard(names)
+        if tensor.shape[1] != held:
+            processor = type(self.processor).__name__
+            finding = (
+                f"At the plan's {self.layout.entry}, {processor} attends with {tensor.shape[1]} {kind} on this rank"
+            )
+            raise self.layout.mismatch(finding, names)
+        return tokens
 
 
-def as_autocast_would(tensor: Tensor) -> Tensor:
+def as_autocast_would(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Under autocast, norms return fp32 and torch's attention casts it down. Do so before it is sent."""
-    device = tensor.device.type
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return tensor.to(torch.get_autocast_dtype(device)) if is_on else tensor
+    device = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return tensors
+    return tuple([tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors])

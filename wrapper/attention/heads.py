@@ -1,61 +1,29 @@
-"""Which rank computes which heads under Ulysses."""
+"""Cutting a round's heads into one block for each rank of a team, and joining them again.
 
-from dataclasses import dataclass, replace
-from math import gcd
+What travels has its tokens first, so that what arrives from several ranks is joined without a copy.
+"""
 
-from wrapper.distributed.segments import share
+from torch import Tensor
 
-MOST_ROUNDS = 4
-# A round must keep the device busy: this many query rows (batch x heads x tokens) is 256 tiles of a GPU kernel.
-# They are constants because all ranks must cut the same rounds, whatever their cards.
-FEWEST_ROWS_ON_GPU = 32768
-FEWEST_ROWS_ON_CPU = 1024
+from wrapper.attention.schedule import Round
 
 
-@dataclass(frozen=True)
-class Round:
-    """Consecutive heads that travel and are computed together, cut into `team` equal blocks.
-
-    Each `team` consecutive ranks trade queries, so that each has one block for all of the team's tokens. Keys and
-    values of that block come from every rank. When the team is the whole Ulysses group, this is plain Ulysses.
-    """
-
-    first: int
-    team: int
-    block_size: int
-    batches: tuple[str, ...] = ("all",)  # whose queries each kernel call takes: "all", or "own" and "partner"
-
-    @property
-    def heads(self) -> slice:
-        return slice(self.first, self.first + self.team * self.block_size)
-
-    def block(self, rank: int) -> slice:
-        start = self.first + rank % self.team * self.block_size
-        return slice(start, start + self.block_size)
-
-    def members(self, rank: int) -> list[range]:
-        """For each kernel call, the members of this rank's team whose queries it takes."""
-        own, partner = rank % 2, 1 - rank % 2
-        members = {"all": range(self.team), "own": range(own, own + 1), "partner": range(partner, partner + 1)}
-        return [members[batch] for batch in self.batches]
+def to_blocks(tensor: Tensor, round_: Round) -> Tensor:
+    """(batch, tokens, all heads, dim) to a view (team, tokens, batch, block, dim)."""
+    batch, tokens, heads, dim = tensor.shape
+    count = round_.heads.stop - round_.heads.start
+    if count < heads:
+        tensor = tensor.narrow(2, round_.heads.start, count)
+    return tensor.view(batch, tokens, round_.team, count // round_.team, dim).permute(2, 1, 0, 3, 4)
 
 
-def plan_rounds(heads: int, ranks: int, rows_per_head: int, on_cpu: bool) -> list[Round]:
-    """Cut the heads into rounds, so that one round travels while another is computed.
+def for_each_team(blocks: Tensor, round_: Round) -> Tensor:
+    """Blocks of keys or values, which every team needs, as (ranks x tokens, batch, block, dim)."""
+    if round_.key_copies == 1:
+        return blocks.flatten(0, 1)
+    return blocks.expand(round_.key_copies, -1, -1, -1, -1, -1).flatten(0, 2)
 
-    Every rank does the same amount of work for any head count: heads that do not divide go to smaller teams, which
-    divide their queries instead.
-    """
-    each, left_over = divmod(heads, ranks)
-    fewest_rows = FEWEST_ROWS_ON_CPU if on_cpu else FEWEST_ROWS_ON_GPU
-    count = min(each, MOST_ROUNDS, max(1, each * rows_per_head // fewest_rows))
-    shares = [share(each, count, index) for index in range(count)]
-    rounds = [Round(start * ranks, ranks, size) for start, size in shares]
-    if left_over:
-        team = gcd(left_over, ranks)
-        rounds.append(Round(each * ranks, team, left_over // team))
-    if ranks == 2 and count > 1:
-        # A rank's own queries need no transfer. They cover the arrival of its partner's, and the last output's return.
-        rounds[0] = replace(rounds[0], batches=("own", "partner"))
-        rounds[count - 1] = replace(rounds[count - 1], batches=("partner", "own"))
-    return rounds
+
+def from_blocks(blocks: Tensor, members: int) -> Tensor:
+    """(members x tokens, batch, block, dim) to a view (batch, tokens, members, block, dim)."""
+    return blocks.view(members, -1, *blocks.shape[1:]).permute(2, 1, 0, 3, 4)

@@ -1,10 +1,14 @@
 """Attention on one device. Tensors are (batch, tokens, heads, head_dim); masks are (batch, heads, queries, keys)."""
 
-import warnings
-
 import torch
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
+
+from wrapper.compat import active_attention_backend
+from wrapper.reports import note_fallback
+
+# Attention over some of the keys: the output, and the log-sum-exp (batch, queries, heads, 1) that `merge` needs.
+PartialAttention = tuple[Tensor, Tensor]
 
 # The others refuse a mask, ignore it, or take it to mean that only the last keys are padding, which is not so
 # once the ranks' shards are joined.
@@ -13,18 +17,26 @@ _BACKENDS_FOR_ANY_MASK = ("native", "_native_cudnn", "_native_efficient", "_nati
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
     """Attention with one of diffusers' backends. An empty `backend` means the one that is active."""
-    backend = backend or _AttentionBackendRegistry.get_active_backend()[0].value
-    if mask is not None and backend not in _BACKENDS_FOR_ANY_MASK:
-        # Python shows a warning from one place only once.
-        warnings.warn(f"The {backend} backend cannot take a mask. Masked attention uses `native`.", stacklevel=1)
+    if mask is not None and resolve(backend) not in _BACKENDS_FOR_ANY_MASK:
+        if not torch.compiler.is_dynamo_compiling():
+            note_fallback(f"The {resolve(backend)} backend cannot take a mask. Masked attention uses `native`.")
         backend = "native"
-    return dispatch_attention_fn(query, key, value, attn_mask=mask, scale=scale, backend=backend)
+    return dispatch_attention_fn(query, key, value, attn_mask=mask, scale=scale, backend=backend or None)
+
+
+def resolve(backend: str) -> str:
+    return backend or active_attention_backend()
+
+
+def note_if_unused(backend: str, user: str) -> None:
+    """For callers of `attend_partly`, which always runs torch's own kernels."""
+    if resolve(backend) != "native" and not torch.compiler.is_dynamo_compiling():
+        note_fallback(f"{user} needs the log-sum-exp, so it uses torch's kernels and not {resolve(backend)}.")
 
 
 def attend_partly(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, with the log-sum-exp (batch, queries, heads, 1) that `merge` needs."""
+) -> PartialAttention:
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     bias = None if mask is None else _as_bias(mask, query.dtype)
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu if query.device.type == "cpu" else _gpu_kernel
@@ -37,7 +49,7 @@ def attend_partly(
     return output.transpose(1, 2), log_sum.transpose(1, 2)
 
 
-def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def merge(first: PartialAttention, second: PartialAttention) -> PartialAttention:
     """Attention over the keys of two partial results, in the log-sum-exp's precision (at least fp32)."""
     (output, log_sum), (other_output, other_log_sum) = first, second
     other_weight = torch.sigmoid(other_log_sum - log_sum)

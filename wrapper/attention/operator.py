@@ -4,45 +4,43 @@ The compiler then neither unrolls the exchanges nor reorders them: transfers ove
 in eager mode, and the graph does not grow with the number of ranks.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from wrapper.attention.parallel import ParallelAttention
-from wrapper.distributed.groups import current_replica
-from wrapper.distributed.segments import Segment, Tokens
+from wrapper.attention.parallel import parallel_attention
+from wrapper.distributed.mesh import current_mesh
+
+# Not `custom_op`, whose Python layers for autograd and aliasing would run in every block.
+_library = torch.library.Library("dit_wrapper", "DEF")
+_library.define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, str backend, "
+    "SymInt[] queries, SymInt[] keys, bool spans_cfg, str fp8) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
+)
 
 
-@torch.library.custom_op("dit_wrapper::attention", mutates_args=())
-def compiled_attention(
+def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
     scale: float | None,
     backend: str,
-    queries: Sequence[int],
-    keys: Sequence[int],
+    queries: list[int],
+    keys: list[int],
     spans_cfg: bool,
     fp8: str,
 ) -> Tensor:
-    grid = current_replica().grid(spans_cfg)
-    attention = ParallelAttention(value, _unpack(queries, grid.ranks.size), _unpack(keys, grid.ranks.size), grid, fp8)
-    return attention(query, key, mask, scale, backend).contiguous()
+    grid = current_mesh().grid(spans_cfg)
+    output = parallel_attention(query, key, value, mask, scale, backend, tuple(queries), tuple(keys), grid, fp8)
+    return output.contiguous()
 
 
-@compiled_attention.register_fake
-def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
     return value.new_empty(*query.shape[:3], value.shape[3])
 
 
-def pack(tokens: Tokens) -> list[int]:
-    """Segments as the plain integers that an operator can take."""
-    return [number for segment in tokens.segments for number in (segment.length, segment.rows, int(segment.whole))]
+_library.impl("attention", _attention, "CompositeExplicitAutograd")
+torch.library.register_fake("dit_wrapper::attention", _output_like, lib=_library)
 
-
-def _unpack(numbers: Sequence[int], ranks: int) -> Tokens:
-    triples = zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True)
-    return Tokens([Segment(length, ranks, rows, bool(whole)) for length, rows, whole in triples])
+compiled_attention = torch.ops.dit_wrapper.attention.default

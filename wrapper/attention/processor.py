@@ -3,27 +3,33 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from wrapper.attention.call import AttentionCall
-from wrapper.attention.parallel import ParallelAttention
+from wrapper.attention.early_values import send_values_early
+from wrapper.attention.overlapped import OverlappedAttention
 from wrapper.attention.redirect import receiver
 from wrapper.distributed.layout import Layout
-from wrapper.distributed.segments import join
+from wrapper.errors import UnsupportedError
 
 AttentionRule = Callable[[AttentionCall], Tensor]
+Processor = Callable[..., Any]
 
 
 class Attend:
-    """The usual rule: each call is self-attention over these segments, in the order that the processor joins them.
+    """The usual rule for attention: each call is self-attention over divided tokens.
 
-    `early_values` lists processor classes whose values are exactly `add_v_proj(encoder_hidden_states)`, if that is
-    given, followed by `to_v(hidden_states)`. For those, the values are projected first, and travel while the
-    processor computes queries and keys.
+    Args:
+        segments: The names of the segments, in the order that the processor joins them.
+        early_values: Processor classes whose values are exactly `add_v_proj(encoder_hidden_states)`, if that is
+            given, followed by `to_v(hidden_states)`. Under the overlapped schedule their values are projected first,
+            and travel while the processor computes queries and keys.
+
+    Example:
+        >>> attention = {"transformer_blocks.*.attn": Attend("text", "image")}
     """
 
     def __init__(self, *segments: str, early_values: tuple[type, ...] = ()) -> None:
@@ -35,103 +41,88 @@ class Attend:
 
 
 class ParallelProcessor:
-    """Stands in for `stock` during one forward. Make one with `parallel_processor`."""
+    """Stands in for `stock` while a forward runs. Its class comes from `parallel_class_for`."""
 
     takes_context_first: bool  # whether `encoder_hidden_states` comes right after `hidden_states`
+    layout: Layout  # of the forward that is running
 
-    def __init__(self, stock: Any, rule: AttentionRule, entry: str, layout: Layout) -> None:
-        self.stock, self.rule, self.entry, self.layout = stock, rule, entry, layout
+    def __init__(self, stock: Processor, rule: AttentionRule, entry: str) -> None:
+        self.stock, self.rule, self.entry = stock, rule, entry
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stock, name)
 
-    def run(self, attn: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def run(self, attn: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         context = args[0] if args and self.takes_context_first else kwargs.get("encoder_hidden_states")
         self.layout.entry = self.entry
         started = None
-        if self._can_send_values_early(attn):
-            attn = _WithValues(attn, attn.to_v(hidden_states), None if context is None else attn.add_v_proj(context))
-            started = self._send_values(attn)
-        calls: list[None] = []
+        if not torch.compiler.is_dynamo_compiling() and (segments := self._segments_with_early_values()):
+            attn, started = send_values_early(attn, hidden_states, context, segments, self.layout)
 
-        def answer(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-            if isinstance(mask, Tensor):
-                mask = mask[(None,) * (4 - mask.ndim)]
-            source = (len(calls), self.stock, context is not None, self.layout)
-            calls.append(None)
-            receiver.answer = None  # The kernels that we call ourselves must not come back here.
-            output = self.rule(AttentionCall(query, key, value, mask, *source, **options, started=started))
-            receiver.answer = answer
-            return output
-
-        receiver.answer = answer
+        calls = _Calls(self, context is not None, started)
+        receiver.answer = calls.answer
         try:
             output = self.stock(attn, hidden_states, *args, **kwargs)
         finally:
             receiver.answer = None
-        if not calls:
+        if calls.count == 0:
             raise unusable_processor(self.stock)
         return output
 
-    def _can_send_values_early(self, attn: Any) -> bool:
-        return (
-            not torch.compiler.is_compiling()
-            and not torch.is_grad_enabled()
-            and isinstance(self.rule, Attend)
-            and type(self.stock) in self.rule.early_values  # Not a subclass, which may change the values.
-            and not attn.fused_projections
-            and not self.layout.tokens(self.rule.segments).whole
-        )
-
-    def _send_values(self, attn: "_WithValues") -> ParallelAttention | None:
-        assert isinstance(self.rule, Attend)
-        value = join([part for part in (attn.context_values, attn.values) if part is not None], 1)
-        if value.shape[1] != self.layout.held(*self.rule.segments):
-            return None  # The attention call will say what is wrong.
-        tokens = self.layout.tokens(self.rule.segments)
-        value = value.unflatten(2, (attn.heads, -1))
-        attention = ParallelAttention(value, tokens, tokens, self.layout.grid, self.layout.fp8)
-        attention.send_values()
-        return attention
+    def _segments_with_early_values(self) -> tuple[str, ...]:
+        # Not for a subclass of the processor, which may change the values.
+        if isinstance(self.rule, Attend) and type(self.stock) in self.rule.early_values:
+            return self.rule.segments
+        return ()
 
 
-def parallel_processor(stock: Any, rule: AttentionRule, entry: str, layout: Layout) -> ParallelProcessor:
-    return _class_like(type(stock))(stock, rule, entry, layout)  # type: ignore[arg-type]
+class _Calls:
+    """Hands the attention calls of one run of a processor to its rule."""
+
+    def __init__(self, processor: ParallelProcessor, has_context: bool, started: OverlappedAttention | None) -> None:
+        self.processor, self.has_context, self.started = processor, has_context, started
+        self.count = 0
+
+    def answer(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        scale: float | None,
+        backend: str,
+        locally: Callable[[], Tensor],
+        unsupported: str,
+    ) -> Tensor:
+        if isinstance(mask, Tensor) and mask.ndim < 4:
+            mask = mask[(None,) * (4 - mask.ndim)]
+        processor = self.processor
+        origin = (self.count, processor.stock, self.has_context, processor.layout, self.started)
+        self.count += 1
+        self.started = None
+        receiver.answer = None  # The kernels that we call ourselves must not come back here.
+        output = processor.rule(AttentionCall(query, key, value, mask, scale, backend, locally, unsupported, *origin))
+        receiver.answer = self.answer
+        return output
 
 
 @functools.cache
-def _class_like(stock_class: Any) -> type[ParallelProcessor]:
+def parallel_class_for(stock_class: type) -> type[ParallelProcessor]:
     """A subclass with the stock signature: attention modules drop the arguments that their processor does not name."""
 
     @functools.wraps(stock_class.__call__)
     def __call__(self: ParallelProcessor, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs)
 
-    takes_context_first = list(inspect.signature(__call__).parameters)[3:4] == ["encoder_hidden_states"]
+    # They ask for the signature in every call, and `inspect` would work it out each time.
+    signature = __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
+    takes_context_first = list(signature.parameters)[3:4] == ["encoder_hidden_states"]
     members = {"__call__": __call__, "takes_context_first": takes_context_first}
     return type(f"Parallel{stock_class.__name__}", (ParallelProcessor,), members)
 
 
-@dataclass
-class _WithValues:
-    """An attention module whose value projections have already run."""
-
-    attn: Any
-    values: Tensor
-    context_values: Tensor | None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.attn, name)
-
-    def to_v(self, _: Tensor) -> Tensor:
-        return self.values
-
-    def add_v_proj(self, _: Tensor) -> Tensor | None:
-        return self.context_values
-
-
-def unusable_processor(processor: Any) -> ValueError:
-    return ValueError(
+def unusable_processor(processor: Processor) -> UnsupportedError:
+    return UnsupportedError(
         f"The attention processor {type(processor).__name__} calls neither diffusers' dispatch_attention_fn nor "
         "torch's scaled_dot_product_attention, so it would attend only within one rank's tokens. "
         "Use the model's stock processor, or make yours call one of the two."

@@ -16,13 +16,15 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 Site = tuple[dict[str, Any], str, Callable[..., Tensor]]  # a namespace, a name in it, and its stand-in
+# Takes query, key, value, mask, scale, backend, the call as it was written, and any option that we cannot divide.
+Answer = Callable[[Tensor, Tensor, Tensor, Tensor | None, float | None, str, Callable[[], Tensor], str], Tensor]
 
 
 class _Receiver(threading.local):
     """Who answers the attention calls on this thread, if anyone."""
 
     def __init__(self) -> None:
-        self.answer: Callable[..., Tensor] | None = None
+        self.answer: Answer | None = None
 
 
 receiver = _Receiver()
@@ -49,9 +51,10 @@ def _dispatch_stand_in(
     mask = attn_mask
     if isinstance(mask, Tensor) and mask.shape[:-1] == query.shape[:1]:  # diffusers reads this as (batch, keys).
         mask = mask[:, None, None]
-    backend = getattr(options.get("backend"), "value", options.get("backend") or "")
+    backend: Any = options.get("backend") or ""
+    name = backend if type(backend) is str else backend.value
     refused = _unsupported(query.shape[2] != key.shape[2], dropout_p, is_causal, attention_kwargs)
-    return receiver.answer(query, key, value, mask, scale=scale, backend=backend, locally=locally, unsupported=refused)
+    return receiver.answer(query, key, value, mask, scale, name, locally, refused)
 
 
 def _torch_stand_in(
@@ -71,13 +74,15 @@ def _torch_stand_in(
 
     if receiver.answer is None:
         return stock()
-    tensors = [tensor.transpose(1, 2) for tensor in (query, key, value)]  # torch puts heads before tokens.
     refused = _unsupported(query.shape[1] != key.shape[1], dropout_p, is_causal, None)
-    options = {"scale": scale, "backend": "native", "locally": lambda: stock().transpose(1, 2), "unsupported": refused}
-    return receiver.answer(*tensors, attn_mask, **options).transpose(1, 2)
+    tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # torch puts heads before tokens.
+    output = receiver.answer(*tensors, attn_mask, scale, "native", lambda: stock().transpose(1, 2), refused)
+    return output.transpose(1, 2)
 
 
 def _unsupported(shares_keys: bool, dropout_p: float, is_causal: bool, kernel_options: dict[str, Any] | None) -> str:
+    if not (shares_keys or dropout_p or is_causal or kernel_options):
+        return ""
     asked = {
         "grouped-query attention": shares_keys,
         "attention dropout": dropout_p,
@@ -109,7 +114,8 @@ def call_sites(processor_class: type) -> tuple[Site, ...]:
                     namespaces.append(vars(found))
                 elif inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
                     is_new = found not in functions and not found.__module__.startswith("torch")
-                    functions.extend([found] if is_new else [])
+                    if is_new:
+                        functions.append(found)
     return tuple(site for site in sites if isinstance(site[0], dict))
 
 

@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
+from diffusers import DiffusionPipeline
 from torch import nn
 
 from wrapper.cache.settings import Cache
 from wrapper.cache.skipping import Skipping
-from wrapper.distributed.agreement import everyones
-from wrapper.distributed.groups import Replica
-from wrapper.patching.components import refuse_whole_compilation, required_denoisers
-from wrapper.patching.division import plan_of
-from wrapper.patching.forward import ParallelForward, Run, pipeline_call
-from wrapper.patching.modules import check_blocks, find
-from wrapper.patching.patches import applied
-from wrapper.patching.pipeline import Feature, Pipeline, add_feature, feature_of, remove_feature
-from wrapper.patching.plan import Blocks
+from wrapper.distributed.mesh import Mesh
+from wrapper.errors import ArgumentTypeError, UnsupportedError, UsageError
+from wrapper.plans.language import Blocks
+from wrapper.plans.paths import find
+from wrapper.plans.validation import validate_blocks
+from wrapper.runtime.adapter import refuse_whole_compilation, required_denoisers
+from wrapper.runtime.division import plan_of
+from wrapper.runtime.features import Feature, feature_of
+from wrapper.runtime.forward import Forward
+from wrapper.runtime.hooks import attached
+from wrapper.runtime.model import ParallelModel
+from wrapper.runtime.pipeline import Pipeline, add_feature, remove_feature
 
 
 @dataclass(frozen=True)
@@ -30,71 +33,118 @@ class BranchSummary:
     skipped_blocks: int
 
 
-@dataclass
 class _Caching(Feature):
-    cache: Cache
     needs_ranks = False
-    blocks: dict[nn.Module, list[tuple[nn.Module, Blocks]]] = field(default_factory=dict, repr=False)
-    # For each branch and step, how many blocks there were and how many were skipped.
-    record: dict[tuple[int, int], tuple[int, int]] = field(default_factory=dict, repr=False)
 
-    def apply(self, pipe: Any) -> None:
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.blocks: dict[nn.Module, list[tuple[nn.Module, Blocks]]] = {}
+        # For each branch and step, how many blocks there were and how many were skipped.
+        self.record: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def __str__(self) -> str:
+        return f"{self.cache}, an approximation"
+
+    def apply(self, pipe: DiffusionPipeline) -> None:
         self.blocks = {model: self._blocks_of(pipe, model) for model in required_denoisers(pipe)}
         self.record = {}
         for model in self.blocks:
-            ParallelForward.on(model)
+            ParallelModel.on(model)
 
-    def _blocks_of(self, pipe: Any, model: nn.Module) -> list[tuple[nn.Module, Blocks]]:
-        plan, policy, name = plan_of(model), self.cache.policy(), type(model).__name__
+    def _blocks_of(self, pipe: DiffusionPipeline, model: nn.Module) -> list[tuple[nn.Module, Blocks]]:
+        plan, policy, name = plan_of(model, pipe), self.cache.policy(), type(model).__name__
         if not plan.blocks:
-            raise ValueError(f"A step cache skips a transformer's blocks, and the plan for {name} names no `blocks`.")
+            raise UnsupportedError(
+                f"A step cache skips a transformer's blocks, and the plan for {name} names no `blocks`."
+            )
         if getattr(model, "is_cache_enabled", False):
-            raise ValueError(f"{name} already has one of diffusers' caches. Call its disable_cache() first.")
-        check_blocks(model, plan)
+            raise UnsupportedError(f"{name} already has one of diffusers' caches. Call its disable_cache() first.")
+        validate_blocks(model, plan)
         refuse_whole_compilation(pipe, model, "a step cache decides")
         blocks = [(block, kind) for path, kind in plan.blocks.items() for block in find(model, path)]
         if policy.first_blocks + policy.last_blocks >= len(blocks):
-            raise ValueError(
+            raise UsageError(
                 f"first_blocks={policy.first_blocks} and last_blocks={policy.last_blocks} leave none of {name}'s "
                 f"{len(blocks)} blocks to skip. Lower them."
             )
         return blocks
 
     @contextmanager
-    def around(self, run: Run) -> Iterator[None]:
-        history, call, policy = run.layout.history, pipeline_call.get(), self.cache.policy()
-        if run.model not in self.blocks or history is None or call is None or call.steps is None:
+    def around(self, forward: Forward) -> Iterator[None]:
+        history, steps, policy = forward.layout.history, forward.generation.steps, self.cache.policy()
+        if forward.model not in self.blocks or history is None or steps is None:
             yield
             return
-        skipping = Skipping(run, history, self.blocks[run.model], policy)
-        with applied(skipping.patches() if policy.threshold != 0 else ()):
+        skipping = Skipping(forward, history, self.blocks[forward.model], policy)
+        with attached(skipping.hooks()):
             yield
-        if run.duty.computes:
-            self.record[history.branch, call.steps.index] = len(skipping.blocks), skipping.skipped
+        if forward.assignment.computes:
+            self.record[history.branch, steps.index] = len(skipping.blocks), skipping.skipped
 
-    def end_call(self, replica: Replica) -> None:
-        self.record = {key: counts for record in everyones(self.record, replica) for key, counts in record.items()}
+    def end_call(self, mesh: Mesh) -> None:
+        records = mesh.all_gather_object(self.record)  # Each half knows only its own branch.
+        self.record = {key: counts for record in records for key, counts in record.items()}
 
 
 def enable_cache(pipe: Pipeline, cache: Cache) -> Pipeline:
-    """An approximation: skip blocks in this pipeline's calls as `cache` says, in place of any earlier cache."""
+    """An approximation: skip blocks in this pipeline's calls, in place of any earlier cache.
+
+    Args:
+        pipe: A pipeline with a transformer, wrapped or not. Every layout skips what one process skips.
+        cache: A `FirstBlockCache`, `DBCache`, `BlockPrune` or `TaylorSeer`.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        ArgumentTypeError: `cache` is none of these.
+        UsageError: It would leave no block to skip.
+        UnsupportedError: The model's plan names no blocks, or it is compiled as a whole, or has a cache of diffusers'.
+
+    Example:
+        >>> wrapper.enable_cache(pipe, wrapper.FirstBlockCache(threshold=0.08))
+    """
     if not isinstance(cache, Cache):
-        raise TypeError(
+        raise ArgumentTypeError(
             f"`cache` must be a wrapper.FirstBlockCache(), DBCache(), BlockPrune() or TaylorSeer(), not {cache!r:.80}."
         )
     return add_feature(pipe, _Caching(cache))
 
 
 def disable_cache(pipe: Pipeline) -> Pipeline:
-    """Compute every block again."""
+    """Compute every block again.
+
+    Args:
+        pipe: DiffusionPipeline pipeline.
+
+    Returns:
+        `pipe`.
+
+    Example:
+        >>> wrapper.disable_cache(pipe)
+    """
     return remove_feature(pipe, _Caching)
 
 
-def cache_summary(pipe: Any) -> list[BranchSummary]:
-    """What the cache skipped in the last call, for each guidance branch, the conditional one first."""
+def cache_summary(pipe: DiffusionPipeline) -> list[BranchSummary]:
+    """What the cache skipped in the last call.
+
+    Args:
+        pipe: A pipeline with a step cache.
+
+    Returns:
+        A summary for each guidance branch, the conditional one first.
+
+    Raises:
+        UsageError: It has no step cache.
+
+    Example:
+        >>> wrapper.cache_summary(pipe)[0].skipped_steps
+        (5, 6, 8)
+    """
     caching = feature_of(pipe, _Caching)
     if caching is None:
-        raise ValueError("This pipeline has no step cache. Call wrapper.enable_cache(pipe, cache) first.")
+        raise UsageError("This pipeline has no step cache. Call wrapper.enable_cache(pipe, cache) first.")
     summaries = []
     for branch in sorted({branch for branch, _ in caching.record}):
         steps = {step: counts for (other, step), counts in sorted(caching.record.items()) if other == branch}

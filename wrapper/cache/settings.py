@@ -7,6 +7,8 @@ a schedule. A threshold of 0 never skips.
 from dataclasses import dataclass, fields
 from math import isfinite
 
+from wrapper.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -30,9 +32,9 @@ class Cache:
             least = 1 if field.name == "interval" or (field.name, type(self)) == ("first_blocks", DBCache) else 0
             if field.name == "threshold":
                 if isinstance(value, bool) or not (isinstance(value, int | float) and isfinite(value) and value >= 0):
-                    raise ValueError(f"{name} must be a number of at least 0, such as 0.08, not {value!r}.")
+                    raise UsageError(f"{name} must be a number of at least 0, such as 0.08, not {value!r}.")
             elif not (type(value) is int and value >= least) and not (value is None and field.default is None):
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+                raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
     def policy(self) -> Policy:
         raise NotImplementedError
@@ -40,7 +42,17 @@ class Cache:
 
 @dataclass(frozen=True, kw_only=True)
 class FirstBlockCache(Cache):
-    """Skip all other blocks when what the first one adds has changed by less than `threshold`."""
+    """Skip all other blocks when what the first one adds has changed by less than `threshold`.
+
+    Args:
+        threshold: The relative change below which blocks are skipped. Higher is faster and less accurate.
+
+    Raises:
+        UsageError: A setting is out of range.
+
+    Example:
+        >>> wrapper.enable_cache(pipe, wrapper.FirstBlockCache(threshold=0.1))
+    """
 
     threshold: float = 0.08
 
@@ -50,7 +62,23 @@ class FirstBlockCache(Cache):
 
 @dataclass(frozen=True, kw_only=True)
 class DBCache(Cache):
-    """Skip the middle blocks when what the first ones add has changed by less than `threshold`."""
+    """Skip the middle blocks when what the first ones add has changed by less than `threshold`.
+
+    Args:
+        first_blocks: How many blocks at the start are always computed.
+        last_blocks: How many at the end are.
+        threshold: The relative change below which blocks are skipped. Higher is faster and less accurate.
+        warmup_steps: Steps at the start in which nothing is skipped.
+        taylor_order: Of the series that predicts what skipped blocks add. 0 repeats what they added last.
+        max_cached_steps: The most steps to skip in a call.
+        max_continuous_cached_steps: The most to skip in a row.
+
+    Raises:
+        UsageError: A setting is out of range.
+
+    Example:
+        >>> wrapper.enable_cache(pipe, wrapper.DBCache(first_blocks=8))
+    """
 
     first_blocks: int = 1
     last_blocks: int = 0
@@ -67,7 +95,20 @@ class DBCache(Cache):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockPrune(Cache):
-    """Skip each middle block whose own input has changed by less than `threshold`."""
+    """Skip each middle block whose own input has changed by less than `threshold`.
+
+    Args:
+        first_blocks: How many blocks at the start are always computed.
+        last_blocks: How many at the end are.
+        threshold: The relative change below which blocks are skipped. Higher is faster and less accurate.
+        warmup_steps: Steps at the start in which nothing is skipped.
+
+    Raises:
+        UsageError: A setting is out of range.
+
+    Example:
+        >>> wrapper.enable_cache(pipe, wrapper.BlockPrune(threshold=0.1))
+    """
 
     first_blocks: int = 1
     last_blocks: int = 0
@@ -80,7 +121,19 @@ class BlockPrune(Cache):
 
 @dataclass(frozen=True, kw_only=True)
 class TaylorSeer(Cache):
-    """After the warm-up, compute one step in `interval`, and predict what the blocks add in the others."""
+    """After the warm-up, compute one step in `interval`, and predict what the blocks add in the others.
+
+    Args:
+        interval: One step in this many is computed.
+        order: Of the series that predicts what the blocks add.
+        warmup_steps: Steps at the start in which nothing is skipped.
+
+    Raises:
+        UsageError: A setting is out of range.
+
+    Example:
+        >>> wrapper.enable_cache(pipe, wrapper.TaylorSeer(interval=2))
+    """
 
     interval: int = 3
     order: int = 1

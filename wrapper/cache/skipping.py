@@ -4,8 +4,7 @@ A skipped block returns its inputs, and the last one of a span adds what the who
 model's own loop still runs, so whatever it adds between blocks, such as a ControlNet's residuals, stays fresh.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -13,31 +12,37 @@ from torch import Tensor, nn
 
 from wrapper.cache.settings import Policy
 from wrapper.cache.span import Span, Tensors
+from wrapper.compat import diffusers_hooks
 from wrapper.distributed.collectives import Group, all_gather
 from wrapper.distributed.layout import History
-from wrapper.patching.forward import Run
-from wrapper.patching.modules import positional_names
-from wrapper.patching.patches import Call, Patch, around
-from wrapper.patching.plan import Arguments, Blocks
-from wrapper.patching.run import bind
+from wrapper.errors import PlanError
+from wrapper.plans.language import Arguments, Blocks
+from wrapper.plans.paths import positional_names
+from wrapper.runtime.forward import Forward
+from wrapper.runtime.hooks import Call, Hook, around
+from wrapper.runtime.model import bind
 
 
 class Skipping:
-    def __init__(self, run: Run, history: History, blocks: list[tuple[nn.Module, Blocks]], policy: Policy) -> None:
-        self.run, self.history, self.blocks, self.policy = run, history, blocks, policy
+    def __init__(
+        self, forward: Forward, history: History, blocks: list[tuple[nn.Module, Blocks]], policy: Policy
+    ) -> None:
+        self.forward, self.history, self.blocks, self.policy = forward, history, blocks, policy
         self.middle = range(policy.first_blocks, len(blocks) - policy.last_blocks)
         self.skipped = 0
         self.probe: Tensors = {}
         self.added: Tensors = {}
         self.skips = self.partner_computes = False
 
-    def patches(self) -> Iterator[Patch]:
+    def hooks(self) -> Iterator[Hook]:
+        if self.policy.threshold == 0:  # Nothing will be skipped.
+            return
         for index in range(self.middle.start if self.policy.block_by_block else 0, self.middle.stop):
-            yield around(self.blocks[index][0], partial(self._call, index))
+            yield around(self.blocks[index][0], self._call, index)
 
     def _call(self, index: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         block, kind = self.blocks[index]
-        arguments = bind(positional_names(block), args, kwargs)
+        arguments = bind(block, args, kwargs)
         main = positional_names(block)[0]
         if index < self.middle.start:
             output = call(*args, **kwargs)
@@ -55,8 +60,11 @@ class Skipping:
             self._pass_by(block)
             is_last = all(self.blocks[later][1] != kind for later in range(index + 1, members.stop))
             streams = [arguments[name] for name in kind.returns]
-            for place, name in enumerate(kind.returns) if is_last else ():
-                streams[place] = (streams[place] + span.predict(step, (kind, name))).to(streams[place].dtype)
+            if is_last:
+                streams = [
+                    (stream + span.predict(step, (kind, name))).to(stream.dtype)
+                    for name, stream in zip(kind.returns, streams, strict=True)
+                ]
             return tuple(streams) if len(streams) > 1 else streams[0]
 
         output = call(*args, **kwargs)
@@ -68,22 +76,24 @@ class Skipping:
         return output
 
     def _decide(self, span: Span) -> None:
-        run, threshold = self.run, self.policy.threshold
+        forward, threshold = self.forward, self.policy.threshold
         self.skips = span.may_skip(self.history.age, self.policy)
         if self.skips and threshold is not None:
             # Sums, not means, because shards are uneven. One batch has one verdict, however it is divided.
             sums = [(_size(new - span.probe[kind]), _size(span.probe[kind])) for kind, new in self.probe.items()]
-            ranks = (run.replica.everyone if run.duty.halves_batch else run.layout.grid).ranks
+            ranks = (forward.generation.mesh.whole if forward.assignment.halves_batch else forward.layout.grid).ranks
             change, size = _sum_over(ranks, torch.stack([torch.stack(pair) for pair in sums]).sum(0))
             self.skips = change < threshold * size
         span.skipped += self.skips
-        if run.weights is not None and run.duty.takes_turns:
-            computes = torch.tensor([not self.skips], dtype=torch.float32, device=next(run.model.parameters()).device)
-            self.partner_computes = _sum_over(run.replica.cfg, computes)[0] > 0
+        if forward.weights is not None and forward.assignment.takes_turns:
+            computes = torch.tensor(
+                [not self.skips], dtype=torch.float32, device=next(forward.model.parameters()).device
+            )
+            self.partner_computes = _sum_over(forward.generation.mesh.cfg, computes)[0] > 0
 
     def _counted(self, tensor: Tensor, kind: Blocks, arguments: Arguments) -> Tensor:
         """The tokens that this rank answers for, with padding set to zero."""
-        mask, layout = arguments.get(kind.mask), self.run.layout
+        mask, layout = arguments.get(kind.mask), self.forward.layout
         if layout.grid.ranks.size > 1:
             tokens, rank = layout.tokens(kind.segments), layout.grid.ranks.rank
             tensor = tokens.keep_owned(tensor, 1, rank)
@@ -92,23 +102,23 @@ class Skipping:
 
     def _pass_by(self, block: nn.Module) -> None:
         self.skipped += 1
-        if self.partner_computes and self.run.weights is not None:
-            self.run.weights.pass_by(block)
+        if self.partner_computes and self.forward.weights is not None:
+            self.forward.weights.pass_by(block)
         # Group offloading moves several blocks with the first or the last of them, or moves the next in advance.
-        hook = getattr(getattr(block, "_diffusers_hook", None), "hooks", {}).get("group_offloading")
+        hook = diffusers_hooks(block).get("group_offloading")
         if hook is not None and (len(hook.group.modules) > 1 or hook.group.stream is not None):
             hook.pre_forward(block)
             hook.post_forward(block, None)
 
 
-def _by_name(output: Any, kind: Blocks) -> dict[str, Tensor]:
+def _by_name(output: Tensor | tuple[Tensor, ...], kind: Blocks) -> dict[str, Tensor]:
     streams = [output] if isinstance(output, Tensor) else output
     if len(streams) != len(kind.returns):
-        raise ValueError(f"The plan's blocks say that a block returns {kind.returns}, but it returns {len(streams)}.")
+        raise PlanError(f"The plan's blocks say that a block returns {kind.returns}, but it returns {len(streams)}.")
     return dict(zip(kind.returns, streams, strict=True))
 
 
-def _accumulate(totals: Tensors, key: Any, tensor: Tensor) -> None:
+def _accumulate(totals: Tensors, key: Hashable, tensor: Tensor) -> None:
     totals[key] = totals[key].add_(tensor) if key in totals else tensor.float()
 
 
@@ -118,4 +128,4 @@ def _size(tensor: Tensor) -> Tensor:
 
 def _sum_over(ranks: Group, values: Tensor) -> list[float]:
     """Every rank adds the same numbers in the same order, which an all-reduce does not promise."""
-    return [sum(column) for column in all_gather(values[None], [1] * ranks.size, ranks).wait().T.tolist()]
+    return [sum(column) for column in all_gather(values[None], [1] * ranks.size, ranks).T.tolist()]

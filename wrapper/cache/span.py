@@ -1,14 +1,14 @@
 """What is remembered of consecutive blocks that are computed or skipped together."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from math import factorial
-from typing import Any
 
 from torch import Tensor
 
 from wrapper.cache.settings import Policy
 
-Tensors = dict[Any, Tensor]
+Tensors = dict[Hashable, Tensor]
 
 
 @dataclass
@@ -31,11 +31,12 @@ class Span:
     def learn(self, step: int, probe: Tensors, added: Tensors, order: int) -> None:
         derivatives, gap = [added], step - self.computed_at
         # The first step starts from pure noise, and its difference from the second says little about the later ones.
-        for old in self.derivatives[:order] if step > 1 else ():
-            derivatives.append({stream: (new - old[stream]) / gap for stream, new in derivatives[-1].items()})
+        if step > 1:
+            for old in self.derivatives[:order]:
+                derivatives.append({stream: (new - old[stream]) / gap for stream, new in derivatives[-1].items()})
         self.probe, self.derivatives, self.computed_at = probe, derivatives, step
 
-    def predict(self, step: int, stream: Any) -> Tensor:
+    def predict(self, step: int, stream: Hashable) -> Tensor:
         total = self.derivatives[0][stream]
         for order, derivative in enumerate(self.derivatives[1:], 1):
             total = total.add(derivative[stream], alpha=(step - self.computed_at) ** order / factorial(order))

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from wrapper.cli import xdit
+from wrapper.costs import EXCHANGES
+from wrapper.errors import UsageError
 
 COMMANDS = {
     "generate": "make images or videos (the default)",
@@ -17,7 +19,7 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}. See dit-wrapper --help.")
+        raise UsageError(f"{message}. See dit-wrapper --help.")
 
 
 def _at_least(least: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:
@@ -98,6 +100,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("speed").add_argument
     add("--attention_backend", type=str.lower, metavar="NAME", help="by diffusers' name or xDiT's")
+    add("--exchange", choices=EXCHANGES, help="attention's schedule, in place of the one that suits the link")
     add("--use_torch_compile", **switch, help="compile the blocks")
     add("--num_iterations", **count, default=1, help="how often to make and time each result")
     add("--warmup_calls", type=_at_least(0), default=0, metavar="N", help="untimed calls before the first")

@@ -4,9 +4,13 @@ import json
 import statistics
 import time
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
+from diffusers import DiffusionPipeline
+from torch import Tensor
 from tqdm import tqdm
 
 import wrapper
@@ -14,6 +18,7 @@ from wrapper.cli.media import encode, write_new
 from wrapper.cli.prompts import Prompt
 from wrapper.cli.records import Records
 from wrapper.cli.runner import Runner
+from wrapper.errors import RankTimeoutError, UsageError
 
 _PARTS = 1000  # of one result, as the store counts progress in whole numbers
 
@@ -35,23 +40,28 @@ def run(options: Namespace, prompts: list[Prompt]) -> None:
             timings[stem] = [runner.call(prompt)[1] for _ in range(options.num_iterations - 1)]
             results, seconds = runner.call(prompt, progress.after_step)
             timings[stem].append(seconds)
-            # A pipeline may return several. The first marks the prompt as finished, so it is written last.
-            for index, pixels in reversed(list(enumerate(results))) if world.should_save else ():
-                name = f"{stem}.{index + 1}" if index else stem
-                write_new(records.folder, name, *encode(pixels, records.record(prompt), options.fps))
+            if world.should_save:
+                _save(results, stem, records.record(prompt), records.folder, options.fps)
             progress.after_result()
         if timings := progress.collect(timings, options.timeout):
             runner.say(_summarise(timings, records))
     wrapper.shutdown()
 
 
+def _save(results: np.ndarray, stem: str, record: dict[str, Any], folder: Path, fps: int | None) -> None:
+    """A pipeline may return several results. The first marks the prompt as finished, so it is written last."""
+    for index in reversed(range(len(results))):
+        name = f"{stem}.{index + 1}" if index else stem
+        write_new(folder, name, *encode(results[index], record, fps))
+
+
 def _unfinished(records: Records, prompts: list[Prompt]) -> list[tuple[str, Prompt]]:
     """Each with its file's stem. Nodes may have folders of their own, so they pool what they find."""
     fingerprints = [records.fingerprint(prompt) for prompt in prompts]
-    views: list[Any] = [None] * dist.get_world_size()
+    views: list[tuple[int, set[str]]] = [(0, set())] * dist.get_world_size()
     dist.all_gather_object(views, (sum(int(item, 16) for item in fingerprints), records.finished()))
     if len({checksum for checksum, _ in views}) > 1:
-        raise ValueError("The ranks have different prompts or flags. Give every node the same command and files.")
+        raise UsageError("The ranks have different prompts or flags. Give every node the same command and files.")
     seen, jobs = set().union(*(finished for _, finished in views)), []
     for number, (fingerprint, prompt) in enumerate(zip(fingerprints, prompts, strict=True), 1):
         if fingerprint not in seen:
@@ -71,12 +81,15 @@ class _Progress:
     """One bar for all replicas. They report through the store, so that none waits for another."""
 
     def __init__(self, results: int, world: wrapper.World) -> None:
-        group: Any = dist.group.WORLD
+        group = dist.group.WORLD
+        assert group is not None
         self.store, self.world, self.reported = dist.PrefixStore("progress", group.get_group_store()), world, 0
         shape = "{l_bar}{bar}| {n:.1f}/{total} [{elapsed}<{remaining}]"
         self.bar = tqdm(total=results, bar_format=shape, disable=world.rank > 0)
 
-    def after_step(self, pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    def after_step(
+        self, pipe: DiffusionPipeline, step: int, timestep: Tensor, tensors: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         self._report(_PARTS * (step + 1) // (len(pipe.scheduler.timesteps) + 1))  # The last part is for decoding.
         return tensors
 
@@ -95,7 +108,7 @@ class _Progress:
         while not self.store.check(keys):
             last_change = time.monotonic() if self._report(0) else last_change
             if time.monotonic() > last_change + timeout:
-                raise TimeoutError("Another replica has stopped. Run the same command again to make the rest.")
+                raise RankTimeoutError("Another replica has stopped. Run the same command again to make the rest.")
             time.sleep(0.1)
         self._report(0)
         self.bar.close()

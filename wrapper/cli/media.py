@@ -15,6 +15,8 @@ import numpy as np
 from diffusers.utils import load_image
 from PIL import Image, ImageOps, PngImagePlugin
 
+from wrapper.errors import UsageError
+
 CRF = "17"  # x264's measure of loss: this much is hard to see, and 0 is none
 
 
@@ -24,7 +26,7 @@ def read_inputs(options: Namespace) -> dict[str, Any]:
         try:
             frames = _frames(file, options.num_frames) if is_video else [load_image(Image.open(file))]
         except (OSError, av.FFmpegError) as error:
-            raise ValueError(f"{file} cannot be read as {'a video' if is_video else 'a picture'}: {error}") from None
+            raise UsageError(f"{file} cannot be read as {'a video' if is_video else 'a picture'}: {error}") from None
         if options.resize_input_images:
             frames = [ImageOps.fit(frame, (options.width, options.height)) for frame in frames]
         return frames if is_video else frames[0]

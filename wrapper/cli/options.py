@@ -12,6 +12,7 @@ from typing import Any
 from wrapper.cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, TaylorSeer
 from wrapper.cli import flags, launch, xdit
 from wrapper.degrees import Degrees
+from wrapper.errors import UsageError
 
 DEGREES = tuple(field.name for field in fields(Degrees))
 _CACHES = {"fbcache": FirstBlockCache, "dbcache": DBCache, "dbprune": BlockPrune, "taylorseer": TaylorSeer}
@@ -22,9 +23,10 @@ def parse(words: Sequence[str]) -> Namespace:
     parser = flags.build_parser()
     words = [re.sub(r"(?<=^--)[\w-]+(?==|\Z)", lambda name: name[0].replace("-", "_"), word) for word in words]
     options, unknown = parser.parse_known_args(words, Namespace(command=command))
-    for word in unknown:
-        close = difflib.get_close_matches(word, parser._option_string_actions, 1)
-        raise _unsupported(word.partition("=")[0], f"Did you mean {close[0]}?" if close else "See dit-wrapper --help.")
+    if unknown:
+        close = difflib.get_close_matches(unknown[0], parser._option_string_actions, 1)
+        advice = f"Did you mean {close[0]}?" if close else "See dit-wrapper --help."
+        raise _unsupported(unknown[0].partition("=")[0], advice)
     for name, harmless in xdit.HARMLESS_VALUES.items():
         if getattr(options, name) not in (None, harmless):
             raise _unsupported(f"--{name} {getattr(options, name)}")
@@ -35,6 +37,11 @@ def parse(words: Sequence[str]) -> Namespace:
     options.attention_backend = xdit.ATTENTION_BACKENDS.get(options.attention_backend, options.attention_backend)
     options.shard_dit |= (options.fully_shard_degree or 1) > 1
     options.degrees = _degrees(options)
+    _refuse_conflicts(options)
+    return options
+
+
+def _refuse_conflicts(options: Namespace) -> None:
     takes_image = (options.task or "").startswith("i")
     is_other_task, has_size = takes_image != bool(options.input_images), options.height and options.width
     conflicts = {
@@ -45,14 +52,14 @@ def parse(words: Sequence[str]) -> Namespace:
         "--unet_warmup_steps needs --unet_mode.": options.unet_warmup_steps and not options.unet_mode,
         f"--node_rank must be less than --nnodes {options.nnodes}.": (options.node_rank or 0) >= options.nnodes,
     }
-    for message in filter(conflicts.get, conflicts):
-        raise ValueError(message)
-    return options
+    for message, applies in conflicts.items():
+        if applies:
+            raise UsageError(message)
 
 
-def _unsupported(flag: str, otherwise: str = "") -> ValueError:
+def _unsupported(flag: str, otherwise: str = "") -> UsageError:
     matches = (text for pattern, text in xdit.ALTERNATIVES.items() if flag[:2] == "--" and re.search(pattern, flag))
-    return ValueError(f"{flag} is not supported. {next(matches, otherwise)}")
+    return UsageError(f"{flag} is not supported. {next(matches, otherwise)}")
 
 
 def _resolve_model(options: Namespace) -> None:
@@ -64,7 +71,7 @@ def _resolve_model(options: Namespace) -> None:
             vars(options).update({name: value for name, value in defaults.items() if getattr(options, name) is None})
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", options.model):
         known = ", ".join(xdit.MODELS)
-        raise ValueError(f"--model {options.model} is not a folder, a hub id such as owner/name, or one of {known}.")
+        raise UsageError(f"--model {options.model} is not a folder, a hub id such as owner/name, or one of {known}.")
 
 
 def _inputs(options: Namespace) -> dict[str, list[str]]:
@@ -74,7 +81,7 @@ def _inputs(options: Namespace) -> dict[str, list[str]]:
     inputs: dict[str, list[str]] = {}
     for name, file in pairs + [pair.partition("=")[::2] for pair in options.input or ()]:
         if not Path(file).is_file():
-            raise ValueError(f"The input `{name}` needs a file, and there is none at {file!r}.")
+            raise UsageError(f"The input `{name}` needs a file, and there is none at {file!r}.")
         inputs.setdefault(name, []).append(file)
     return inputs
 
@@ -89,7 +96,7 @@ def _cache(method: str | None, config: dict[str, Any]) -> Cache | None:
         name = xdit.CACHE_KEYS.get(key, key)
         name = "order" if name == "taylor_order" and "order" in known else name
         if name not in known:
-            raise ValueError(f"--cache_config has {key}, but {method} takes only {', '.join(known)}.")
+            raise UsageError(f"--cache_config has {key}, but {method} takes only {', '.join(known)}.")
         settings[name] = None if name.startswith("max_") and value == -1 else value  # cache-dit's "no limit"
     return _CACHES[method](**settings)
 

@@ -3,21 +3,25 @@
 import inspect
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from diffusers import DiffusionPipeline
+from diffusers.models.attention_processor import Attention
+from torch import nn
 
 import wrapper.families  # noqa: F401 (registers the plans)
 from wrapper.cli.prompts import Prompt
 from wrapper.degrees import Degrees, Workload
-from wrapper.patching.components import DENOISERS, denoisers_of
-from wrapper.patching.division import plan_of
-from wrapper.patching.modules import find
-from wrapper.patching.plan import LOCAL
-from wrapper.patching.steps import Steps
+from wrapper.errors import UsageError
+from wrapper.plans.language import LOCAL
+from wrapper.plans.paths import find
+from wrapper.runtime.adapter import DENOISERS, denoisers_of, is_guided
+from wrapper.runtime.division import plan_of
 
 _CALL_FLAGS = (
     "height", "width", "num_frames", "num_inference_steps", "max_sequence_length", "guidance_scale",
@@ -29,7 +33,7 @@ _FRAMES_PER_LATENT = ("vae_scale_factor_temporal", "vae_temporal_scale_factor", 
 
 @dataclass(frozen=True)
 class Outline:
-    pipe: Any  # with its denoisers and VAE on the meta device, and no other model
+    pipe: DiffusionPipeline  # with its denoisers and VAE on the meta device, and no other model
     arguments: dict[str, Any]  # of each call, but for the prompt and the input files
     workload: Workload
 
@@ -41,15 +45,17 @@ class Outline:
         negative = next((row.negative_prompt for row in prompts if row.negative_prompt is not None), None)
         given = {**options.inputs, **arguments} | ({} if negative is None else {"negative_prompt": negative})
         defaults = _defaults(pipeline_class.__call__)
-        for name in given.keys() - defaults.keys():
-            raise ValueError(f"{pipeline_class.__name__} takes no `{name}`. Leave it out, or give another --pipeline.")
+        if unknown := sorted(given.keys() - defaults.keys()):
+            raise UsageError(
+                f"{pipeline_class.__name__} takes no `{unknown[0]}`. Leave it out, or give another --pipeline."
+            )
 
         pipe, call = _empty_pipeline(pipeline_class, options.model, index), defaults | given
         if not denoisers_of(pipe):
-            raise ValueError(f"{pipeline_class.__name__} has no transformer or UNet to divide.")
+            raise UsageError(f"{pipeline_class.__name__} has no transformer or UNet to divide.")
         plan = plan_of(denoisers_of(pipe)[0])
         pipe._guidance_scale = call.get("guidance_scale")
-        guided = plan.guidance is not None and Steps(pipe, call).is_guided()
+        guided = plan.guidance is not None and is_guided(pipe, call)
         # Bands of a UNet trade no heads.
         heads = 1 if plan.layers else self_attention(denoisers_of(pipe)[0])[0].heads
         return Outline(pipe, arguments, Workload(heads, _tokens(pipe, call), guided, len(prompts)))
@@ -58,34 +64,34 @@ class Outline:
         degrees = options.degrees or self.workload.layouts(ranks or int(os.environ["WORLD_SIZE"]))[0]
         replica = degrees.ranks // degrees.data_parallel_degree
         if options.fully_shard_degree not in (None, 1, replica):
-            raise ValueError(f"Weights are sharded over a replica, so --fully_shard_degree must be {replica}.")
+            raise UsageError(f"Weights are sharded over a replica, so --fully_shard_degree must be {replica}.")
         return degrees
 
 
-def self_attention(model: Any) -> list[Any]:
+def self_attention(model: nn.Module) -> list[Attention]:
     """The attention layers that communicate."""
     paths = [path for path, rule in plan_of(model).attention.items() if rule is not LOCAL]
     layers = [layer for path in paths for layer in find(model, path)]
     return [layer for layer in layers if not getattr(layer, "is_cross_attention", False)]
 
 
-def _defaults(function: Any) -> dict[str, Any]:
+def _defaults(function: Callable[..., object]) -> dict[str, Any]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     named = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
     return {item.name: None if item.default is item.empty else item.default for item in named}
 
 
-def _pipeline_class(options: Namespace, saved_name: str) -> Any:
+def _pipeline_class(options: Namespace, saved_name: str) -> type[DiffusionPipeline]:
     """The first of the saved class and its variants that takes all the inputs."""
     stem = saved_name.removesuffix("Pipeline") + ("ControlNet" if options.controlnet else "")
     names = [options.pipeline] if options.pipeline else [f"{stem}{variant}Pipeline" for variant in _VARIANTS]
     classes = [getattr(diffusers, name) for name in names if hasattr(diffusers, name)]
     if not classes:
-        raise ValueError(f"diffusers {diffusers.__version__} has no {names[0]}. Name its pipeline with --pipeline.")
+        raise UsageError(f"diffusers {diffusers.__version__} has no {names[0]}. Name its pipeline with --pipeline.")
     return next((each for each in classes if options.inputs.keys() <= _defaults(each.__call__).keys()), classes[0])
 
 
-def _call_arguments(options: Namespace, pipeline_class: Any) -> dict[str, Any]:
+def _call_arguments(options: Namespace, pipeline_class: type[DiffusionPipeline]) -> dict[str, Any]:
     arguments = {name: getattr(options, name) for name in _CALL_FLAGS if getattr(options, name) is not None}
     defaults = _defaults(pipeline_class.__call__)
     # As in xDiT: where a pipeline has only true guidance, --guidance_scale means that.
@@ -96,7 +102,7 @@ def _call_arguments(options: Namespace, pipeline_class: Any) -> dict[str, Any]:
     return arguments | (options.pipeline_arguments or {})
 
 
-def _empty_pipeline(pipeline_class: Any, model: str, index: dict[str, Any]) -> Any:
+def _empty_pipeline(pipeline_class: type[DiffusionPipeline], model: str, index: dict[str, Any]) -> DiffusionPipeline:
     parts = _defaults(pipeline_class.__init__)
     parts |= {name: index[name] for name in parts.keys() & index.keys() if not isinstance(index[name], list)}
     for name in {*DENOISERS, "vae"} & parts.keys():
@@ -109,7 +115,7 @@ def _empty_pipeline(pipeline_class: Any, model: str, index: dict[str, Any]) -> A
     return pipeline_class(**parts)
 
 
-def _tokens(pipe: Any, call: dict[str, Any]) -> int:
+def _tokens(pipe: DiffusionPipeline, call: dict[str, Any]) -> int:
     """Those of the image or video that is made. The text's and the inputs' are not known yet."""
     height, width = (call.get(side) or 1024 for side in ("height", "width"))
     if not hasattr(pipe, "video_processor"):

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import webencodings
 
+from wrapper.errors import UsageError
+
 MOST_PROMPTS = 1_000_000
 MOST_BYTES = 256 * 2**20
 _SEEDS = 2**63
@@ -29,12 +31,12 @@ def from_options(options: Namespace) -> list[Prompt]:
     if options.command == "plan" and not (options.prompt or options.dataset_path):
         options.prompt = [""]
     if bool(options.prompt) == bool(options.dataset_path):
-        raise ValueError("Give either --prompt or --dataset_path.")
+        raise UsageError("Give either --prompt or --dataset_path.")
     texts = [{"prompt": text} for text in options.prompt or ()]
     rows = texts or read_file(Path(options.dataset_path), options.dataset_encoding)
     negatives = options.negative_prompt or [None]
     if len(negatives) not in (1, len(rows)):
-        raise ValueError(f"Give one --negative_prompt, or one for each of the {len(rows)} prompts.")
+        raise UsageError(f"Give one --negative_prompt, or one for each of the {len(rows)} prompts.")
     prompts, repeats = [], Counter[str]()
     for index, row in enumerate(rows):
         # Not by position: adding a line to a file then changes no other line's result.
@@ -47,20 +49,20 @@ def from_options(options: Namespace) -> list[Prompt]:
 def read_file(path: Path, encoding: str) -> list[dict[str, Any]]:
     readers = {".txt": _lines, ".csv": _table, ".tsv": _table, ".jsonl": _json_lines, ".ndjson": _json_lines}
     if not path.is_file() or path.suffix.lower() not in readers:
-        raise ValueError(f"{path} must be a file whose name ends in one of {', '.join(readers)}.")
+        raise UsageError(f"{path} must be a file whose name ends in one of {', '.join(readers)}.")
     too_large = f"{path} is over the limit of {MOST_PROMPTS:,} prompts and {MOST_BYTES >> 20} MiB. Split it."
     if path.stat().st_size > MOST_BYTES:
-        raise ValueError(too_large)
+        raise UsageError(too_large)
     rows = []
     try:
         for line, row in readers[path.suffix.lower()](io.StringIO(_decode(path, encoding), newline=None)):
             rows.append(_checked(line, row))
             if len(rows) > MOST_PROMPTS:
-                raise ValueError(too_large)
+                raise UsageError(too_large)
     except _BadLine as error:
-        raise ValueError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
+        raise UsageError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
     if not rows:
-        raise ValueError(f"{path} has no prompts.")
+        raise UsageError(f"{path} has no prompts.")
     return rows
 
 
@@ -72,7 +74,7 @@ def _decode(path: Path, encoding: str) -> str:
     try:
         text: str = webencodings.decode(path.read_bytes(), encoding, errors="strict")[0]
     except LookupError:
-        raise ValueError(f"--dataset_encoding {encoding} is unknown. Try utf-8 or windows-1252.") from None
+        raise UsageError(f"--dataset_encoding {encoding} is unknown. Try utf-8 or windows-1252.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise _BadLine(line, f"This is not {encoding}. Save the file as UTF-8, or give --dataset_encoding.") from None

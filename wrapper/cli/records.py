@@ -12,6 +12,7 @@ from typing import Any
 
 from wrapper.cli.prompts import Prompt
 from wrapper.degrees import Degrees
+from wrapper.errors import UsageError
 
 # The flags that change a result by more than rounding. Results are found again by these, so the list may only grow,
 # and a new flag must be None or false unless it is given.
@@ -28,7 +29,7 @@ class Records:
         self.folder = Path(options.output_directory)
         self.folder.mkdir(parents=True, exist_ok=True)
         if not os.access(self.folder, os.W_OK):
-            raise ValueError(f"{self.folder} cannot be written to. Give another --output_directory.")
+            raise UsageError(f"{self.folder} cannot be written to. Give another --output_directory.")
         flags = {name: getattr(options, name) for name in _DECISIVE}
         flags["cache_config"] = options.cache and asdict(options.cache)
         flags["input"] = [f"{name}={file}" for name, files in options.inputs.items() for file in files] or None

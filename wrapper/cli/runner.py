@@ -4,7 +4,6 @@ import time
 import warnings
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
 
 import diffusers
 import numpy as np
@@ -16,21 +15,22 @@ import wrapper
 from wrapper.cli.media import read_inputs
 from wrapper.cli.outline import Outline
 from wrapper.cli.prompts import Prompt
-from wrapper.patching.components import controlnets_of, denoisers_of
-from wrapper.patching.patches import Call
+from wrapper.errors import UsageError
+from wrapper.runtime.adapter import denoisers_of, stepping_models_of
+from wrapper.runtime.hooks import Call
 from wrapper.sdxl.sdxl_xfuser import parallelize_unet
 
 
 class Runner:
-    pipe: Any
+    pipe: diffusers.DiffusionPipeline
 
     def __init__(self, options: Namespace, prompts: list[Prompt]) -> None:
         backends = [backend.value for backend in AttentionBackendName]
         if options.attention_backend not in (None, *backends):
-            raise ValueError(f"--attention_backend {options.attention_backend} is not one of {', '.join(backends)}.")
+            raise UsageError(f"--attention_backend {options.attention_backend} is not one of {', '.join(backends)}.")
         self.options, self.outline, self.inputs = options, Outline.of(options, prompts), read_inputs(options)
         self.degrees = self.outline.degrees(options)
-        self.world = wrapper.initialize(**asdict(self.degrees), timeout=options.timeout)
+        self.world = wrapper.initialize(**asdict(self.degrees), timeout=options.timeout, exchange=options.exchange)
         self.say(f"Layout: {self.degrees}{'' if options.degrees else ' (chosen; `dit-wrapper plan` lists the others)'}")
         for library in (diffusers, transformers):
             library.utils.logging.disable_progress_bar()
@@ -56,7 +56,7 @@ class Runner:
         for name, source in adapters.items():
             pipe.load_lora_weights(source, adapter_name=name)
             if not any(name in names for names in pipe.get_list_adapters().values()):
-                raise ValueError(f"--lora {source} has no weights for {pipeline_class.__name__}. Leave it out.")
+                raise UsageError(f"--lora {source} has no weights for {pipeline_class.__name__}. Leave it out.")
         if adapters:
             pipe.set_adapters(list(adapters), options.lora_scale)
         if options.flow_shift is not None:
@@ -64,8 +64,9 @@ class Runner:
         for name in ("enable_tiling", "enable_slicing"):
             if getattr(options, name):
                 getattr(pipe.vae, name)()
-        for model in denoisers_of(pipe) + controlnets_of(pipe) if options.attention_backend else ():
-            model.set_attention_backend(options.attention_backend)
+        if options.attention_backend:
+            for model in stepping_models_of(pipe):
+                model.set_attention_backend(options.attention_backend)
         if options.offload == "group":
             pipe.enable_group_offload(device, offload_type="leaf_level", use_stream=device.type == "cuda")
         elif options.offload:
@@ -76,8 +77,9 @@ class Runner:
             wrapper.enable_cache(pipe, options.cache)
 
     def compile(self) -> None:
-        for model in denoisers_of(self.pipe) if self.options.use_torch_compile else ():
-            model.compile_repeated_blocks()
+        if self.options.use_torch_compile:
+            for model in denoisers_of(self.pipe):
+                model.compile_repeated_blocks()
 
     def divide(self) -> None:
         options, pipe = self.options, self.pipe
@@ -101,12 +103,12 @@ class Runner:
         start = time.perf_counter()
         pixels = self.pipe(**arguments, generator=torch.Generator().manual_seed(prompt.seed), output_type="np")[0]
         if not np.isfinite(pixels).all():
-            raise ValueError(f"The result for {prompt.prompt!r:.80} is not finite. Try a wider --dtype.")
+            raise UsageError(f"The result for {prompt.prompt!r:.80} is not finite. Try a wider --dtype.")
         return np.asarray(pixels), time.perf_counter() - start
 
     def _shift_flow(self, shift: float) -> None:
         config = self.pipe.scheduler.config
         names = [name for name in ("flow_shift", "shift") if name in config and not config.get("use_dynamic_shifting")]
         if not names:
-            raise ValueError(f"This model's {type(self.pipe.scheduler).__name__} takes no --flow_shift. Leave it out.")
+            raise UsageError(f"This model's {type(self.pipe.scheduler).__name__} takes no --flow_shift. Leave it out.")
         self.pipe.scheduler = self.pipe.scheduler.from_config({**config, names[0]: shift, "_use_default_values": []})

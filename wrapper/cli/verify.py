@@ -5,11 +5,11 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
 import wrapper
@@ -17,7 +17,8 @@ from wrapper.cli.media import encode, write_new
 from wrapper.cli.prompts import Prompt
 from wrapper.cli.records import Records
 from wrapper.cli.runner import Runner
-from wrapper.patching.components import denoisers_of
+from wrapper.errors import UsageError
+from wrapper.runtime.adapter import denoisers_of
 
 _ALWAYS_ALLOWED = 1e-5
 _MARGIN = 3  # over the distance that other rounding causes, which itself varies from run to run
@@ -26,7 +27,7 @@ _MARGIN = 3  # over the distance that other rounding causes, which itself varies
 def run(options: Namespace, prompts: list[Prompt]) -> None:
     """Every rank makes the one-rank result for itself, so that none waits for another beyond the timeout."""
     if len(prompts) > 1:
-        raise ValueError(f"verify takes one prompt, not {len(prompts)}.")
+        raise UsageError(f"verify takes one prompt, not {len(prompts)}.")
     runner, (prompt,) = Runner(options, prompts), prompts
     records = Records(options, runner.degrees)
     runner.load(sharded=False)
@@ -37,7 +38,7 @@ def run(options: Namespace, prompts: list[Prompt]) -> None:
     runner.divide()
     parallel, seconds, peak_bytes = _measure(runner, prompt, warm_up=True)
 
-    figures: list[Any] = [None] * dist.get_world_size()
+    figures: list[tuple[float, ...]] = [()] * dist.get_world_size()
     dist.all_gather_object(figures, (_distance(parallel, alone), _distance(rounded, alone), seconds, peak_bytes))
     distance, rounding, seconds, peak_bytes = np.max(figures, 0)
     allowed = max(_ALWAYS_ALLOWED, _MARGIN * rounding)
@@ -54,18 +55,18 @@ def run(options: Namespace, prompts: list[Prompt]) -> None:
     dist.barrier()  # torchrun ends all ranks as soon as one fails.
     wrapper.shutdown()
     if distance > allowed:
-        raise ValueError(
+        raise UsageError(
             f"The results differ by more than {options.dtype} explains. "
             "--use_fp8_comms and --unet_mode may do that. Without them it is a fault: please report it."
         )
 
 
 @contextmanager
-def _rounding_differently(pipe: Any, device: torch.device) -> Iterator[None]:
+def _rounding_differently(pipe: DiffusionPipeline, device: torch.device) -> Iterator[None]:
     """Move each layer's outputs by up to half a step of their dtype, as another order of summation would."""
     generator = torch.Generator(device).manual_seed(0)
 
-    def nudge(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def nudge(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         chance = torch.rand(output.shape, generator=generator, device=device) - 0.5
         return (output + output * (chance * torch.finfo(output.dtype).eps)).to(output.dtype)
 

@@ -5,9 +5,9 @@ Ranks with different noise would give a plausible, wrong image, and ranks with d
 
 import hashlib
 import numbers
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -15,38 +15,53 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wrapper.distributed.groups import Replica
+from wrapper.distributed.mesh import Mesh
+from wrapper.errors import DisagreementError
 
 _SKETCH_SIZE = 61  # A prime, so that the sketch's columns do not line up with a tensor's own axes.
 
 
-def everyones(value: Any, replica: Replica) -> list[Any]:
-    """Each rank's `value`. It also makes the ranks wait for each other."""
-    values = [value] * replica.size
-    if replica.size > 1:
-        dist.all_gather_object(values, value, replica.cpu_group)
-    return values
+class Evidence:
+    """A value that knows how it differs from another rank's."""
+
+    def difference(self, other: "Evidence") -> tuple[str, str] | None:
+        """What this one has and what the other has instead, or None if they are alike."""
+        raise NotImplementedError
 
 
-def check_agreement(arguments: Mapping[str, Any], replica: Replica, remedy: str) -> None:
-    """Raise on every rank of `replica` if any of them has different `arguments`."""
-    if replica.cpu_group is None:
+def check_agreement(values: Mapping[str, object], mesh: Mesh, remedy: str) -> None:
+    """Raise on every rank of `mesh` if any of them has different `values`."""
+    if mesh.cpu_group is None:
         return
-    prints = everyones({name: _fingerprint(value) for name, value in arguments.items()}, replica)
-    ranks = dist.get_process_group_ranks(replica.cpu_group)
+    own = {name: _fingerprint(value) for name, value in values.items()}
+    # Nearly always they are the same to the last bit, and one number says so.
+    if len(set(mesh.all_gather_number(int(_hash(pickle.dumps(own)), 16)))) == 1:
+        return
+    prints, ranks = mesh.all_gather_object(own), dist.get_process_group_ranks(mesh.cpu_group)
     for rank, theirs in zip(ranks[1:], prints[1:], strict=True):
         for name in {**prints[0], **theirs}:
-            first, other = prints[0].get(name), theirs.get(name)
-            if first != other:
-                raise ValueError(
-                    f"The ranks disagree on `{name}`: rank {ranks[0]} has {first!r:.200} "
-                    f"and rank {rank} has {other!r:.200}. {remedy}"
+            if difference := _difference(prints[0].get(name), theirs.get(name)):
+                raise DisagreementError(
+                    f"The ranks disagree on `{name}`: rank {ranks[0]} has {difference[0]:.200} "
+                    f"and rank {rank} has {difference[1]:.200}. {remedy}"
                 )
 
 
-def share_random_state(replica: Replica) -> None:
-    """Give every rank the global random state of the replica's first rank, on the CPU and on its own GPU."""
-    if (cpu_group := replica.cpu_group) is None:
+def _difference(first: object, other: object) -> tuple[str, str] | None:
+    if isinstance(first, Evidence) or isinstance(other, Evidence):
+        # A rank may lack a model that it does not use, such as a text encoder.
+        return first.difference(other) if isinstance(first, Evidence) and isinstance(other, Evidence) else None
+    if isinstance(first, dict) and isinstance(other, dict):
+        for key in {**first, **other}:
+            if difference := _difference(first.get(key), other.get(key)):
+                return f"{key} = {difference[0]}", difference[1]
+        return None
+    return None if first == other else (repr(first), repr(other))
+
+
+def share_random_state(mesh: Mesh) -> None:
+    """Give every rank the global random state of the mesh's first rank, on the CPU and on its own GPU."""
+    if (cpu_group := mesh.cpu_group) is None:
         return
     states = [torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_available() else None]
     dist.broadcast_object_list(states, dist.get_global_rank(cpu_group, 0), cpu_group)
@@ -76,7 +91,7 @@ class _Sketch:
         return f"{self.description} with checksum {self.projection.sum():.6g}"
 
 
-def _fingerprint(value: Any) -> Any:
+def _fingerprint(value: object) -> object:
     if isinstance(value, Tensor):
         return _fingerprint_tensor(value.detach())
     if isinstance(value, np.ndarray):
@@ -90,12 +105,12 @@ def _fingerprint(value: Any) -> Any:
         return {str(name): _fingerprint(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_fingerprint(item) for item in value]
-    if isinstance(value, numbers.Number | str):
+    if isinstance(value, numbers.Number | str | Evidence):
         return value
     return None  # Callbacks and the like may differ: often only one rank reports progress.
 
 
-def _fingerprint_tensor(tensor: Tensor) -> Any:
+def _fingerprint_tensor(tensor: Tensor) -> str | _Sketch:
     description = f"a {tensor.dtype} tensor {tuple(tensor.shape)}"
     if not tensor.is_floating_point():
         return f"{description} with hash {_hash(tensor.cpu().numpy().tobytes())}"

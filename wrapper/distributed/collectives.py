@@ -1,6 +1,7 @@
 """Collectives for uneven sizes that every rank already knows, so that none exchanges sizes or waits for the device.
 
-All are one functional all-to-all, which is asynchronous, differentiable and traceable by torch.compile.
+Each is one all-to-all. It goes straight to the process group unless autograd or torch.compile has to see it, because
+torch's functional collectives cost the host several times as much.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,64 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from wrapper.compat import AllToAllOptions, functional_collectives, process_group_named
+
+_IN_BACKGROUND, _IN_STREAM = AllToAllOptions(), AllToAllOptions()
+_IN_STREAM.asyncOp = False  # NCCL then uses the current stream, and needs no events to order it with another.
+
+
+class Transfer:
+    """A tensor that may still be on its way."""
+
+    def __init__(self, tensor: Tensor, work: dist.Work | None = None) -> None:
+        self.tensor, self.work = tensor, work
+
+    def wait(self) -> Tensor:
+        """On a GPU this orders the streams; the host does not block."""
+        if self.work is not None:
+            self.work.wait()
+            self.work = None  # It keeps the tensor that was sent alive.
+        return self.tensor
+
+
+class _FunctionalTransfer(Transfer):
+    def wait(self) -> Tensor:
+        return functional_collectives.wait_tensor(self.tensor)
+
+
+@dataclass(frozen=True)
+class Route:
+    """The sizes of one all-to-all: the next `send[i]` rows go to rank i, and `receive[i]` rows come from it."""
+
+    group_name: str | None  # None if the tensor stays on this rank
+    send: list[int]
+    receive: list[int]
+
+    def start(self, tensor: Tensor) -> Transfer:
+        """Send `tensor` in the background."""
+        return self._launch(tensor, _IN_BACKGROUND)
+
+    def run(self, tensor: Tensor) -> Tensor:
+        """Send `tensor` and return what arrives, for a caller with nothing to do meanwhile."""
+        return self._launch(tensor, _IN_STREAM).wait()
+
+    def reversed(self) -> "Route":
+        return Route(self.group_name, self.receive, self.send)
+
+    def _launch(self, tensor: Tensor, options: AllToAllOptions) -> Transfer:
+        if self.group_name is None:
+            return Transfer(tensor)
+        tensor = tensor.contiguous()
+        if torch.compiler.is_dynamo_compiling() or needs_gradient(tensor):
+            arriving = functional_collectives.all_to_all_single(tensor, self.receive, self.send, self.group_name)
+            return _FunctionalTransfer(arriving)
+        arriving = tensor.new_empty(sum(self.receive), *tensor.shape[1:])
+        group = process_group_named(self.group_name)  # type: ignore[arg-type]
+        return Transfer(arriving, group.alltoall_base(arriving, tensor, self.receive, self.send, options))
+
+
+STAY = Route(None, [], [])
 
 
 @dataclass(frozen=True)
@@ -41,38 +100,27 @@ class Group:
         """The members at multiples of `stride` from this rank."""
         return Group(self.name, self.span, self.members[self.rank % stride :: stride], self.rank // stride)
 
+    def route(self, send: Sequence[int], receive: Sequence[int]) -> Route:
+        """The all-to-all that sends `send[i]` rows to member i, and receives `receive[i]` rows from it."""
+        if self.size == 1:
+            return STAY
+        sent, received = [0] * self.span, [0] * self.span
+        for index, member in enumerate(self.members):
+            sent[member], received[member] = send[index], receive[index]
+        return Route(self.name, sent, received)
 
-@dataclass(frozen=True)
-class Transfer:
-    """A tensor that may still be on its way."""
-
-    tensor: Tensor
-    in_flight: bool = False
-
-    def wait(self) -> Tensor:
-        """On a GPU this orders the streams; the host does not block."""
-        return torch.ops._c10d_functional.wait_tensor(self.tensor) if self.in_flight else self.tensor
-
-
-def exchange(tensor: Tensor, send: Sequence[int], receive: Sequence[int], group: Group) -> Transfer:
-    """Start sending the next `send[i]` rows of `tensor` to each member i, and receiving `receive[i]` rows from it."""
-    if group.size == 1:
-        return Transfer(tensor)
-    sent, received = [0] * group.span, [0] * group.span
-    for index, member in enumerate(group.members):
-        sent[member], received[member] = send[index], receive[index]
-    arriving = torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), received, sent, group.name)
-    return Transfer(arriving, in_flight=True)
+    def shift(self, leaving_rows: int, arriving_rows: int) -> Route:
+        """The all-to-all that sends to the next member of a ring, and receives from the previous one."""
+        send, receive = [0] * self.size, [0] * self.size
+        send[(self.rank + 1) % self.size] = leaving_rows
+        receive[(self.rank - 1) % self.size] = arriving_rows
+        return self.route(send, receive)
 
 
-def all_gather(tensor: Tensor, lengths: Sequence[int], group: Group) -> Transfer:
-    """Start joining the members' tensors along axis 0. Member i has `lengths[i]` rows."""
-    return exchange(torch.cat([tensor] * group.size), [lengths[group.rank]] * group.size, lengths, group)
+def all_gather(tensor: Tensor, lengths: Sequence[int], group: Group) -> Tensor:
+    """The members' tensors joined along axis 0. Member i has `lengths[i]` rows."""
+    return group.route([lengths[group.rank]] * group.size, lengths).run(torch.cat([tensor] * group.size))
 
 
-def shift(tensor: Tensor, arriving_rows: int, group: Group) -> Transfer:
-    """Start passing `tensor` to the next member of a ring, and taking the previous member's."""
-    send, receive = [0] * group.size, [0] * group.size
-    send[(group.rank + 1) % group.size] = tensor.shape[0]
-    receive[(group.rank - 1) % group.size] = arriving_rows
-    return exchange(tensor, send, receive, group)
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

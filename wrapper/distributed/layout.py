@@ -1,15 +1,28 @@
 """How one forward's tokens are divided."""
 
 import copy
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from wrapper.distributed.collectives import Transfer, all_gather
-from wrapper.distributed.groups import Grid
+from wrapper.distributed.collectives import all_gather
+from wrapper.distributed.mesh import Grid
 from wrapper.distributed.segments import Segment, Tokens, join
+from wrapper.errors import PlanError
+
+
+@dataclass(frozen=True)
+class Options:
+    """The approximations that a pipeline has asked for. They travel with its calls, since models may be shared."""
+
+    fp8: str = ""  # which of "qkvo" travel as fp8
+    exact_steps: int | None = None  # after this many, bands use their neighbours' activations from the step before
+
+
+EXACT = Options()
 
 
 @dataclass
@@ -18,13 +31,7 @@ class History:
 
     branch: int
     age: int = 0  # how many forwards came before this one
-    values: dict[Any, Any] = field(default_factory=dict)
-    transfers: dict[int, tuple[Transfer, Tensor]] = field(default_factory=dict)  # each with what this rank sent
-
-    def close(self) -> None:
-        """torch keeps a collective's tensors until someone has waited for it."""
-        for transfer, _ in self.transfers.values():
-            transfer.wait()
+    values: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Layout:
@@ -35,37 +42,44 @@ class Layout:
     """
 
     def __init__(
-        self, grid: Grid, local_residuals: bool = False, fp8: str = "", history: History | None = None
+        self, grid: Grid, local_residuals: bool = False, options: Options = EXACT, history: History | None = None
     ) -> None:
         self.grid = grid
-        self.history = history  # only within a wrapped pipeline's own steps
         self.local_residuals = local_residuals  # whether one model's divided output goes straight into the next
-        self.fp8 = fp8  # which of "qkvo" travel as fp8
+        self.options = options
+        self.history = history  # only within a wrapped pipeline's own steps
         self.segments: dict[str, Segment] = {}
         self.notes: dict[str, Any] = {}  # whatever one of a plan's rules leaves for another
         self.entry = "prepare"  # the entry of the plan that is being applied, for error messages
         self._origins: dict[str, str] = {}
+        self._shards: dict[tuple[str, ...], tuple[Tokens, int]] = {}
 
     def define(self, name: str, length: int, *, rows: int = 1, whole: bool = False) -> None:
         """State a segment before any tensor shows it. See `Segment` for `rows` and `whole`."""
         self.segments[name] = Segment(length, self.grid.ranks.size, rows, whole)
         self._origins[name] = self.entry
+        self._shards = {}
+
+    def forget(self, name: str) -> None:
+        """Let the next tensor that is split by `name` define it anew."""
+        del self.segments[name]
+        self._shards = {}
 
     def held(self, *names: str) -> int:
         """How many tokens of these segments this rank has."""
-        return self.tokens(names).held(self.grid.ranks.rank)
+        return self.shard(names)[1]
 
     def split(self, tensor: Tensor, *names: str, dim: int = 1) -> Tensor:
         """This rank's part of a tensor that has these segments along `dim`. One that is already split is kept."""
         length = self._length(tensor, dim)
         unknown = [name for name in names if name not in self.segments]
         if len(unknown) == 1:
-            rest = length - self.tokens(tuple(name for name in names if name in self.segments)).length
+            rest = length - sum([self.segments[name].length for name in names if name in self.segments])
             if rest >= 0:
                 self.define(unknown[0], rest)
-        tokens = self.tokens(names)
+        tokens, held = self.shard(names)
         # Unambiguous: on every rank, a divided segment's shard is shorter than the segment.
-        if length == self.held(*names):
+        if length == held:
             return tensor
         if length != tokens.length:
             raise self.mismatch(f"The plan's {self.entry} has length {length} along dim={dim}", names)
@@ -80,36 +94,48 @@ class Layout:
         parts = []
         for segment, part in self.tokens(names).held_parts(tensor.movedim(dim, 0), 0, ranks.rank):
             lengths = [segment.owned(rank) for rank in range(ranks.size)]
-            parts.append(segment.reorder(all_gather(segment.keep_owned(part, 0, ranks.rank), lengths, ranks).wait()))
+            parts.append(segment.reorder(all_gather(segment.keep_owned(part, 0, ranks.rank), lengths, ranks)))
         return join(parts, 0).movedim(0, dim).contiguous()
 
     def tokens(self, names: tuple[str, ...]) -> Tokens:
-        for name in names:
-            if name not in self.segments:
-                raise ValueError(
-                    f"The plan's {self.entry} needs the length of {name!r}, which no earlier entry gave. "
-                    f"Split a tensor by that name first. Known so far: {list(self.segments)}."
-                )
-        return Tokens([self.segments[name] for name in names])
+        return self.shard(names)[0]
 
-    def mismatch(self, finding: str, names: tuple[str, ...]) -> ValueError:
+    def shard(self, names: tuple[str, ...]) -> tuple[Tokens, int]:
+        """These segments, and how many of their tokens this rank holds."""
+        if torch.compiler.is_dynamo_compiling():  # It would guard on what is remembered, and compile again for it.
+            return self._measure(names)
+        if names not in self._shards:
+            self._shards[names] = self._measure(names)
+        return self._shards[names]
+
+    def mismatch(self, finding: str, names: tuple[str, ...]) -> PlanError:
         expected = " + ".join(
             f"{name!r} ({self.segments[name].length} tokens, {self.held(name)} on this rank, "
             f"according to {self._origins[name]})"
             for name in names
         )
-        return ValueError(f"{finding}, which does not fit {expected}. Check these entries' axes and the input shapes.")
+        return PlanError(f"{finding}, which does not fit {expected}. Check these entries' axes and the input shapes.")
 
     def snapshot(self) -> "Layout":
         """A copy that later entries do not change."""
         twin = copy.copy(self)
-        twin.segments, twin.notes = dict(self.segments), dict(self.notes)
+        twin.segments, twin.notes, twin._shards = dict(self.segments), dict(self.notes), {}
         return twin
+
+    def _measure(self, names: tuple[str, ...]) -> tuple[Tokens, int]:
+        for name in names:
+            if name not in self.segments:
+                raise PlanError(
+                    f"The plan's {self.entry} needs the length of {name!r}, which no earlier entry gave. "
+                    f"Split a tensor by that name first. Known so far: {list(self.segments)}."
+                )
+        tokens = Tokens([self.segments[name] for name in names])
+        return tokens, tokens.held(self.grid.ranks.rank)
 
     def _length(self, tensor: Tensor, dim: int) -> int:
         is_feature_axis = tensor.ndim >= 3 and dim in (-1, tensor.ndim - 1)
         if is_feature_axis or not -tensor.ndim <= dim < tensor.ndim:
-            raise ValueError(
+            raise PlanError(
                 f"The plan's {self.entry} gives dim={dim}, which is not the token axis of a tensor "
                 f"of shape {tuple(tensor.shape)}."
             )

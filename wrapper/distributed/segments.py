@@ -28,7 +28,10 @@ class Segment:
         self._ruler = torch.empty(length, 0, device="meta")
         self.ranks = ranks
         self.rows = rows
-        self.whole = True if whole or ranks == 1 or length // rows < ranks else False  # noqa: SIM210 (not symbolic)
+        # The branch makes it a plain bool under torch.compile, where the comparison is symbolic.
+        self.whole = False
+        if whole or ranks == 1 or length // rows < ranks:
+            self.whole = True
 
     @property
     def length(self) -> int:
@@ -40,11 +43,22 @@ class Segment:
     def held(self, rank: int) -> int:
         return self.length if self.whole else self.owned(rank)
 
-    def take_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
-        """The tokens that `rank` owns, from a tensor that has all of them."""
-        dim %= tensor.ndim
+    def owned_runs(self, rank: int) -> list[tuple[int, int]]:
+        """The start and size of each run of consecutive tokens that `rank` owns."""
         columns = self.length // self.rows
         start, size = share(columns, self.ranks, rank)
+        return [(row * columns + start, size) for row in range(self.rows)]
+
+    def held_runs(self, rank: int) -> list[tuple[int, int]]:
+        return [(0, self.length)] if self.whole else self.owned_runs(rank)
+
+    def take_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
+        """The tokens that `rank` owns, from a tensor that has all of them."""
+        columns = self.length // self.rows
+        start, size = share(columns, self.ranks, rank)
+        if self.rows == 1:
+            return tensor.narrow(dim, start, size)
+        dim %= tensor.ndim
         return torch.unflatten(tensor, dim, (self.rows, columns)).narrow(dim + 1, start, size).flatten(dim, dim + 1)
 
     def take_held(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
@@ -69,14 +83,17 @@ class Tokens:
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = tuple(segments)
+        self.length = sum([segment.length for segment in segments])
+        self.whole = all(segment.whole for segment in segments)
+        # Whether some tokens are held by ranks that do not own them.
+        self.has_copies = any(segment.whole and segment.length for segment in segments)
+        # The segments as plain integers, which an operator can take and a cache can look up.
+        self.numbers = tuple([n for segment in segments for n in (segment.length, segment.rows, int(segment.whole))])
 
-    @property
-    def length(self) -> int:
-        return sum([segment.length for segment in self.segments])
-
-    @property
-    def whole(self) -> bool:
-        return all([segment.whole for segment in self.segments])  # noqa: C419
+    @staticmethod
+    def from_numbers(numbers: Sequence[int], ranks: int) -> "Tokens":
+        triples = zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True)
+        return Tokens([Segment(length, ranks, rows, bool(whole)) for length, rows, whole in triples])
 
     def owned(self, rank: int) -> int:
         return sum([segment.owned(rank) for segment in self.segments])
@@ -91,7 +108,7 @@ class Tokens:
         return join([segment.take_held(part, dim, rank) for segment, part in self._whole_parts(tensor, dim)], dim)
 
     def keep_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
-        if not any(segment.whole and segment.length for segment in self.segments):
+        if not self.has_copies:
             return tensor
         return join([segment.keep_owned(part, dim, rank) for segment, part in self.held_parts(tensor, dim, rank)], dim)
 
@@ -101,6 +118,8 @@ class Tokens:
         return list(zip(self.segments, parts, strict=True))
 
     def _whole_parts(self, tensor: Tensor, dim: int) -> list[tuple[Segment, Tensor]]:
+        if len(self.segments) == 1:
+            return [(self.segments[0], tensor)]
         parts = tensor.split([segment.length for segment in self.segments], dim)
         return list(zip(self.segments, parts, strict=True))
 

@@ -4,23 +4,32 @@ import functools
 import os
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from wrapper.costs import EXCHANGES, Exchange
 from wrapper.degrees import Degrees, Workload
-from wrapper.distributed.groups import current_degrees, is_initialized
+from wrapper.distributed.mesh import check_torch_version, current_mesh, forget_mesh, is_initialized
+from wrapper.errors import StateError, UsageError
 
 
 @dataclass(frozen=True)
 class World:
-    """This process's place among the ranks."""
+    """This process's place among the ranks, as `initialize` returns it.
+
+    Attributes:
+        rank: This process's number among all ranks.
+        device: Its card, or the CPU if there is none.
+        should_save: True on one rank of each replica.
+        replica: Which data-parallel replica it belongs to.
+        replicas: How many there are.
+    """
 
     rank: int
     device: torch.device
-    should_save: bool  # true on one rank of each replica
-    replica: int  # which data-parallel replica this rank belongs to
+    should_save: bool
+    replica: int
     replicas: int
 
 
@@ -32,29 +41,60 @@ def initialize(
     data_parallel_degree: int | None = None,
     workload: Workload | None = None,
     timeout: float = 600,
+    exchange: Exchange | None = None,
 ) -> World:
     """Set up torch.distributed and xfuser: NCCL on GPUs, gloo without, and one rank without torchrun.
 
     The degrees must multiply to the number of ranks. If neither `ulysses_degree` nor `ring_degree` is given, Ulysses
-    takes the ranks that are left. With no degree at all, a `workload` has them chosen to suit it.
-    A rank raises after waiting `timeout` seconds for another.
+    takes the ranks that are left. A second call with the same degrees only sets `timeout` and `exchange` anew.
+
+    Args:
+        ulysses_degree: Ranks that divide the tokens, and trade them for heads in attention.
+        ring_degree: Ranks that divide the tokens, and pass keys and values on in attention.
+        cfg_degree: 2 to run the two branches of guidance side by side.
+        data_parallel_degree: Replicas, each of which makes calls of its own.
+        workload: With no degree at all, has them chosen to suit it.
+        timeout: The seconds after which a rank that waits for another raises.
+        exchange: "packed" or "overlapped", to use that schedule in every attention. Both are exact. By default each
+            attention gets the faster one for its shapes and for the link, which is measured here.
+
+    Returns:
+        This process's place among the ranks.
+
+    Raises:
+        UsageError: The degrees do not fit the ranks, there are more ranks than cards, or an argument makes no sense.
+        StateError: torch is too old, or the groups already exist with other degrees.
+
+    Example:
+        >>> world = wrapper.initialize(cfg_degree=2, ulysses_degree=4)  # under torchrun --nproc_per_node=8
+        >>> pipe = pipe.to(world.device)
     """
+    check_torch_version()
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     given = (ulysses_degree, ring_degree, cfg_degree, data_parallel_degree)
-    is_chosen = workload is not None and given == (None,) * 4
-    degrees = workload.layouts(world_size)[0] if workload and is_chosen else Degrees.filling(world_size, *given)
+    if workload is not None and all(degree is None for degree in given):
+        degrees = workload.layouts(world_size)[0]
+    else:
+        degrees = Degrees.filling(world_size, *given)
     if not timeout > 0:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if is_initialized() and current_degrees() != degrees:
-        raise RuntimeError(f"Already initialised with {current_degrees()}. Call wrapper.shutdown() to change degrees.")
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if exchange not in (None, *EXCHANGES):
+        raise UsageError(f'exchange must be "packed", "overlapped" or None, not {exchange!r}.')
+    if is_initialized() and (current := current_mesh().degrees) != degrees:
+        raise StateError(f"Already initialised with {current}. Call wrapper.shutdown() to change degrees.")
 
     # Before the ranks meet: the import is slow, and must not count against a short timeout.
     from xfuser.core.distributed import parallel_state
 
     device = _claim_device()
-    if not is_initialized():
+    is_new = not is_initialized()
+    if is_new:
         _create_groups(degrees, device, timedelta(seconds=timeout))
     _set_timeouts(timedelta(seconds=timeout))
+    mesh = current_mesh()
+    mesh.choose_exchange(exchange)
+    if is_new:  # Otherwise the ranks may not all be here, and the first call measures the link.
+        mesh.measure_links()
     return World(
         rank=dist.get_rank(),
         device=device,
@@ -65,7 +105,15 @@ def initialize(
 
 
 def shutdown() -> None:
-    """End what `initialize` began. Does nothing if there is nothing to end."""
+    """End what `initialize` began. Does nothing if there is nothing to end.
+
+    Wrapped pipelines work again after a new `initialize`, which may have other degrees. Sharded ones do not.
+
+    Example:
+        >>> wrapper.shutdown()
+        >>> world = wrapper.initialize(ring_degree=2)
+    """
+    forget_mesh()
     if dist.is_initialized():
         from xfuser.core.distributed import parallel_state
 
@@ -79,7 +127,7 @@ def _claim_device() -> torch.device:
     cards, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # NCCL refuses two ranks on one card. A script that has started gloo itself may share cards.
     if local_ranks > cards and not dist.is_initialized():
-        raise ValueError(f"{local_ranks} ranks were started with only {cards} GPUs. Use --nproc_per_node={cards}.")
+        raise UsageError(f"{local_ranks} ranks were started with only {cards} GPUs. Use --nproc_per_node={cards}.")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
     torch.cuda.set_device(device)
     return device
@@ -121,7 +169,8 @@ def _set_timeouts(timeout: timedelta) -> None:
     from xfuser.core.distributed import parallel_state
 
     sequence = parallel_state.get_sp_group()
-    groups: list[Any] = [dist.group.WORLD, sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
+    groups = [sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
+    groups.append(dist.group.WORLD)
     for kind in ("world", "model_replica", "dp", "cfg", "sp", "pp", "tp", "fs"):
         coordinator = getattr(parallel_state, f"get_{kind}_group")()
         groups += [coordinator.device_group, coordinator.cpu_group]

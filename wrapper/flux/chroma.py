@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.flux import flux1
-from wrapper.patching.plan import Blocks, Gather, Plan, TwoCalls
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import Blocks, Gather, Plan, TwoCalls
+from wrapper.plans.registry import register_plan
 
 _JOINT_ATTENTION = flux1.JointAttention("text", "image")
 

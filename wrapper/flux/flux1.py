@@ -1,7 +1,5 @@
 """FLUX.1 and its ControlNets."""
 
-from typing import Any
-
 from diffusers import AutoencoderKL, FluxControlNetModel, FluxTransformer2DModel
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from torch import Tensor
@@ -9,8 +7,8 @@ from torch import Tensor
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.memory.vae import register_vae
-from wrapper.patching.plan import Arguments, Attend, Blocks, Gather, Plan, Residuals, Rule, Split, TwoCalls
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Rule, Split, TwoCalls
+from wrapper.plans.registry import register_plan
 
 
 class JointAttention(Attend):
@@ -21,7 +19,7 @@ class JointAttention(Attend):
         return super().__call__(call)
 
 
-def output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
+def output_shape(model: FluxTransformer2DModel, arguments: Arguments) -> tuple[int, ...]:
     return (*arguments["hidden_states"].shape[:2], model.config.patch_size**2 * model.out_channels)
 
 
@@ -51,7 +49,7 @@ PLAN = Plan(
 )
 
 
-def _measure_image(model: Any, arguments: Arguments, layout: Layout) -> None:
+def _measure_image(model: FluxControlNetModel, arguments: Arguments, layout: Layout) -> None:
     layout.define("image", arguments["hidden_states"].shape[1])
 
 

@@ -14,11 +14,11 @@ from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.flux import flux1
 from wrapper.memory.vae import register_vae
-from wrapper.patching.plan import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
+from wrapper.plans.registry import register_plan
 
 
-def _measure_references(model: Any, arguments: Arguments, layout: Layout) -> None:
+def _measure_references(model: Flux2Transformer2DModel, arguments: Arguments, layout: Layout) -> None:
     mode, cache = arguments.get("kv_cache_mode"), arguments.get("kv_cache")
     layout.define("reference", arguments.get("num_ref_tokens", 0) if mode == "extract" else 0)
     layout.define("cached", cache.whole_ref_tokens if mode == "cached" and cache is not None else 0)

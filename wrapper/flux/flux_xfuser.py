@@ -1,8 +1,8 @@
 """The entry point for FLUX.1, Chroma and FLUX.2."""
 
-from wrapper.patching.division import divide
-from wrapper.patching.pipeline import Pipeline
-from wrapper.patching.registry import import_models
+from wrapper.plans.registry import import_models
+from wrapper.runtime.division import divide
+from wrapper.runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
@@ -10,5 +10,20 @@ MODELS = import_models("wrapper.flux.flux1", "wrapper.flux.chroma", "wrapper.flu
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:
-    """Make a FLUX.1, Chroma or FLUX.2 pipeline run on all ranks of this replica, in place."""
+    """Make a FLUX.1, Chroma or FLUX.2 pipeline run on all ranks of this replica, in place.
+
+    Args:
+        pipe: The pipeline. From now on, every rank of the replica must make the same calls of it.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        UsageError: It is of another family.
+        StateError: `wrapper.initialize` has not been called.
+        UnsupportedError: One of its processors or hooks cannot be divided exactly.
+
+    Example:
+        >>> parallelize_transformer(pipe)
+    """
     return divide(pipe, MODELS)

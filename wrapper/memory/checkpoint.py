@@ -7,11 +7,14 @@ from typing import Any
 
 import accelerate
 import torch
+from diffusers import ModelMixin
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
-from wrapper.distributed.groups import own_device
+from wrapper.distributed.mesh import own_device
+from wrapper.errors import CheckpointError, UnsupportedError
 
 _REMEDY = "Download or save the checkpoint again."
 
@@ -28,22 +31,24 @@ def index_weights(folder: Path) -> dict[str, tuple[Path, list[int]]]:
             with safe_open(file, "pt") as opened:
                 weights |= {name: (file, opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
-            raise ValueError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
+            raise CheckpointError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
     return weights
 
 
-def read_json(file: Path) -> Any:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
-        raise ValueError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
+        raise CheckpointError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
 
 
-def empty_model(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
+def empty_model(model_class: type[ModelMixin], folder: Path, dtype: torch.dtype) -> ModelMixin:
     """The diffusers model that `folder` describes, with weights on the meta device in the dtypes they will have."""
     config = read_json(folder / "config.json")
     if config.get("quantization_config"):
-        raise ValueError(f"{folder / 'config.json'} is of a quantised model. Load it unsharded, with from_pretrained.")
+        raise UnsupportedError(
+            f"{folder / 'config.json'} is of a quantised model. Load it unsharded, with from_pretrained."
+        )
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)  # As diffusers does, so that computed buffers come out the same.
     try:
@@ -58,18 +63,18 @@ def empty_model(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def check_weights(model: Any, folder: Path) -> None:
+def check_weights(model: ModelMixin, folder: Path) -> None:
     weights, expected = index_weights(folder), model.state_dict()
     for name, tensor in expected.items():
         file, shape = weights.get(name) or (_files(folder), None)
         if shape != list(tensor.shape):
-            raise ValueError(
+            raise CheckpointError(
                 f"{file} does not match {folder / 'config.json'}: {name} should have the shape {list(tensor.shape)}, "
                 f"but {'is missing' if shape is None else f'has {shape}'}. {_REMEDY}"
             )
     for name in sorted(weights.keys() - expected.keys()):
         if not any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
-            raise ValueError(f"{weights[name][0]} has {name}, for which its config.json has no place. {_REMEDY}")
+            raise CheckpointError(f"{weights[name][0]} has {name}, for which its config.json has no place. {_REMEDY}")
 
 
 @torch.no_grad()
@@ -87,13 +92,13 @@ def fill(model: nn.Module, folder: Path) -> None:
                 tensor.to_local().copy_(opened.get_slice(name)[first : first + rows])
 
 
-def load_whole(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
+def load_whole(model_class: type[ModelMixin | PreTrainedModel], folder: Path, dtype: torch.dtype) -> nn.Module:
     """The model's own loader, which would make up missing weights with only a warning."""
     model, report = model_class.from_pretrained(
         folder, torch_dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )
-    for name in (*report["missing_keys"], *report["mismatched_keys"]):
-        raise ValueError(f"{_files(folder)} does not match {folder / 'config.json'} at {name}. {_REMEDY}")
+    if misfits := [*report["missing_keys"], *report["mismatched_keys"]]:
+        raise CheckpointError(f"{_files(folder)} does not match {folder / 'config.json'} at {misfits[0]}. {_REMEDY}")
     return model
 
 

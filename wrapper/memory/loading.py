@@ -7,31 +7,47 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from diffusers import DiffusionPipeline
+from torch import nn
 
-from wrapper.distributed.agreement import everyones
-from wrapper.distributed.faults import together
-from wrapper.distributed.groups import current_replica, own_device
+from wrapper.distributed.mesh import Mesh, current_mesh, own_device
 from wrapper.memory.checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
-from wrapper.memory.sharding import is_text_encoder, shard, shard_weights
-from wrapper.patching.components import DENOISERS
-from wrapper.patching.division import divide, plan_of
+from wrapper.memory.sharding import shard, shard_weights
+from wrapper.runtime.adapter import DENOISERS, is_text_encoder
+from wrapper.runtime.division import divide, plan_of
 
 
 def load_pipeline(
     model: str | os.PathLike[str],
     *,
     dtype: torch.dtype = torch.bfloat16,
-    pipeline_class: Any = diffusers.DiffusionPipeline,
+    pipeline_class: type[DiffusionPipeline] = DiffusionPipeline,
     revision: str | None = None,
     **components: Any,
-) -> Any:
-    """Load a hub id or folder with its tokens divided, and its denoisers and text encoders sharded.
+) -> DiffusionPipeline:
+    """Load a pipeline with its tokens divided, and its denoisers and text encoders sharded.
 
-    Each rank reads only its own rows of a denoiser's weights. `components` replace the checkpoint's own, as in
-    `from_pretrained`.
+    Each rank reads only its own rows of a denoiser's weights. Every rank of the replica must make this call.
+
+    Args:
+        model: A hub id or a folder, with safetensors weights.
+        dtype: Of the weights.
+        pipeline_class: By default the class that the checkpoint names.
+        revision: A branch, tag or commit on the hub.
+        components: These replace the checkpoint's own, as in `from_pretrained`.
+
+    Returns:
+        The pipeline, on this rank's device.
+
+    Raises:
+        CheckpointError: A file is missing or damaged, or does not match its configuration.
+        UnsupportedError: The denoiser has no plan, or is quantised.
+
+    Example:
+        >>> pipe = wrapper.load_pipeline("Wan-AI/Wan2.2-T2V-A14B-Diffusers")
     """
-    replica = current_replica()
-    with together(replica):
+    mesh = current_mesh()
+    with mesh.collective_call():
         folder = Path(model)
         if not folder.is_dir():
             folder = Path(pipeline_class.download(str(model), revision=revision, use_safetensors=True))
@@ -46,29 +62,38 @@ def load_pipeline(
             index_weights(folder / name)
 
         for name, denoiser in denoisers.items():
-            if replica.size > 1:
+            if mesh.size > 1:
                 shard(denoiser)
             fill(denoiser, folder / name)
-        # The other models' loaders rename weights, so they must read them whole. The ranks of a host take turns.
-        turn = int(os.environ.get("LOCAL_RANK", 0))
-        for current in sorted(set(everyones(turn, replica))):
-            mismatch = None
-            try:
-                for name in classes if current == turn else ():
-                    components[name] = load_whole(classes[name], folder / name, dtype)
-                    if is_text_encoder(name) and replica.size > 1:
-                        shard(components[name])
-                    components[name].to(own_device())
-            except ValueError as error:
-                mismatch = error
-            for anyones in filter(None, everyones(mismatch, replica)):  # Raised by all, the groups stay usable.
-                raise anyones
+        components |= _load_in_turns(classes, folder, dtype, mesh)
         pipe = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **components, **denoisers)
-        everyones(None, replica)
+        mesh.barrier()
     return shard_weights(divide(pipe), text_encoders=True)
 
 
-def _model_classes(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
+def _load_in_turns(classes: dict[str, type], folder: Path, dtype: torch.dtype, mesh: Mesh) -> dict[str, nn.Module]:
+    """These models' loaders rename weights, so they must read them whole. The ranks of a host take turns."""
+    own_turn, models = int(os.environ.get("LOCAL_RANK", 0)), {}
+    for turn in sorted(set(mesh.all_gather_number(own_turn))):
+        own_error = None
+        if turn == own_turn:
+            try:
+                models = {name: _load_one(name, classes[name], folder, dtype, mesh) for name in classes}
+            except ValueError as error:
+                own_error = error
+        if errors := list(filter(None, mesh.all_gather_object(own_error))):
+            raise errors[0]  # On every rank, so the groups stay usable.
+    return models
+
+
+def _load_one(name: str, model_class: type, folder: Path, dtype: torch.dtype, mesh: Mesh) -> nn.Module:
+    model = load_whole(model_class, folder / name, dtype)
+    if is_text_encoder(name) and mesh.size > 1:
+        shard(model)
+    return model.to(own_device())
+
+
+def _model_classes(folder: Path, given: dict[str, Any]) -> dict[str, type]:
     """The class of each of the checkpoint's components that has weights, less those that were given."""
     libraries = {"diffusers": diffusers, "transformers": transformers}
     return {

@@ -1,21 +1,28 @@
 """Sharding a pipeline's weights, and refusing what cannot be done to shards."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from diffusers.hooks.group_offloading import _is_group_offload_enabled
+from diffusers import DiffusionPipeline
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from wrapper.distributed.groups import current_replica, own_device
+from wrapper.compat import is_offloaded, uncompiled
+from wrapper.distributed.mesh import current_mesh, own_device
+from wrapper.errors import UnsupportedError
 from wrapper.memory.shards import Shards
-from wrapper.patching.components import controlnets_of, models_of, refuse_whole_compilation, required_denoisers
-from wrapper.patching.forward import ParallelForward
-from wrapper.patching.offload import OFFLOAD_METHODS
-from wrapper.patching.patches import applied, uncompiled
-from wrapper.patching.pipeline import Feature, Pipeline, add_feature, feature_of
+from wrapper.runtime.adapter import (
+    is_text_encoder,
+    models_of,
+    refuse_whole_compilation,
+    required_denoisers,
+    stepping_models_of,
+)
+from wrapper.runtime.features import Feature, feature_of
+from wrapper.runtime.model import ParallelModel
+from wrapper.runtime.offload import OFFLOAD_METHODS
+from wrapper.runtime.pipeline import Pipeline, add_feature
 
 _NEEDS_WHOLE_WEIGHTS = (
     "{} needs whole weights, and these are sharded. "
@@ -37,61 +44,72 @@ def shard_weights(pipe: Pipeline, *, text_encoders: bool = False) -> Pipeline:
 
     A pipeline that is still on the CPU moves to this rank's device block by block. Every rank must then make each call
     of a sharded model.
+
+    Args:
+        pipe: The pipeline, wrapped or not.
+        text_encoders: Whether to shard those too.
+
+    Returns:
+        `pipe`, on this rank's device.
+
+    Raises:
+        UnsupportedError: A model is offloaded, quantised or compiled as a whole.
+        StateError: `initialize` has not been called.
+
+    Example:
+        >>> wrapper.shard_weights(wrapper.parallelize(pipe), text_encoders=True)
     """
     required_denoisers(pipe)
-    if current_replica().size == 1:
-        return pipe.to(own_device())  # type: ignore[attr-defined]
-    sharding = feature_of(pipe, _Sharding) or _Sharding()
-    sharding.text_encoders |= text_encoders
-    return add_feature(pipe, sharding).to(own_device())  # type: ignore[attr-defined]
+    if current_mesh().size > 1:
+        earlier = feature_of(pipe, _Sharding)
+        add_feature(pipe, _Sharding(text_encoders or (earlier is not None and earlier.text_encoders)))
+    return pipe.to(own_device())
 
 
 def shard(model: nn.Module) -> None:
-    forward = ParallelForward.on(model)
-    forward.weights = forward.weights or Shards(model)
+    parallel = ParallelModel.on(model)
+    parallel.weights = parallel.weights or Shards(model)
 
 
-def is_text_encoder(name: str) -> bool:
-    return name.startswith("text_encoder")
-
-
-@dataclass
+@dataclass(frozen=True)
 class _Sharding(Feature):
-    text_encoders: bool = False
-    refusals: ExitStack = field(default_factory=ExitStack, repr=False)
+    text_encoders: bool
 
-    def apply(self, pipe: Any) -> None:
-        models = required_denoisers(pipe) + controlnets_of(pipe)
-        if self.text_encoders:
-            models += [uncompiled(model) for name, model in models_of(pipe).items() if is_text_encoder(name)]
+    def __str__(self) -> str:
+        return "sharded weights, with the text encoders'" if self.text_encoders else "sharded weights"
+
+    def apply(self, pipe: DiffusionPipeline) -> None:
+        models = self._models(pipe)
         for model in models:
             _check(pipe, model)
         for model in models:
             shard(model)
-        self.refusals.close()
-        patches = [
-            (vars(owner), name, partial(_refuse, message))
-            for owner in (pipe, *models)
-            for name, message in _REFUSED.items()
-            if hasattr(owner, name)
-        ]
-        self.refusals.enter_context(applied(patches))
+        for owner in (pipe, *models):
+            vars(owner).update(
+                {name: partial(_refuse, text) for name, text in _REFUSED.items() if hasattr(owner, name)}
+            )
 
-    def remove(self) -> None:
-        self.refusals.close()
+    def remove(self, pipe: DiffusionPipeline) -> None:
+        for owner in (pipe, *self._models(pipe)):
+            for name in _REFUSED:
+                vars(owner).pop(name, None)
+
+    def _models(self, pipe: DiffusionPipeline) -> list[nn.Module]:
+        encoders = [uncompiled(model) for name, model in models_of(pipe).items() if is_text_encoder(name)]
+        return stepping_models_of(pipe) + (encoders if self.text_encoders else [])
 
 
-def _check(pipe: Any, model: nn.Module) -> None:
+def _check(pipe: DiffusionPipeline, model: nn.Module) -> None:
     refuse_whole_compilation(pipe, model, "sharded weights are gathered")
-    if _is_group_offload_enabled(model) or any(hasattr(module, "_hf_hook") for module in model.modules()):
-        raise ValueError(_NOT_WITH_OFFLOADING)
+    if is_offloaded(model):
+        raise UnsupportedError(_NOT_WITH_OFFLOADING)
     for weight in model.parameters():
         if type(weight) not in (nn.Parameter, DTensor) or weight.element_size() == 1:
-            raise ValueError(
+            raise UnsupportedError(
                 f"{type(model).__name__} has quantised weights, which cannot be sharded. "
                 "Shard the unquantised model, or use the quantised one with wrapper.parallelize(pipe) alone."
             )
 
 
-def _refuse(message: str, *args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError(message)
+def _refuse(message: str, *args: object, **kwargs: object) -> NoReturn:
+    raise UnsupportedError(message)

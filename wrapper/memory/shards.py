@@ -10,27 +10,31 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed import Work
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup, Work
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, UnshardHandle, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 
-from wrapper.distributed.groups import current_replica, own_device
-from wrapper.patching.patches import Call, applied, around
+from wrapper.distributed.mesh import current_mesh, own_device
+from wrapper.errors import StateError, UnsupportedError, UsageError
+from wrapper.runtime.hooks import Call, around, attached
 
 
-def block_lists(model: nn.Module) -> list[list[Any]]:
+def block_lists(model: nn.Module) -> list[list[nn.Module]]:
     """The outermost lists of modules. If some have attention processors then only those, which every forward runs."""
 
     def outermost(module: nn.Module) -> Iterator[nn.ModuleList]:
         for child in module.children():
-            yield from [child] if isinstance(child, nn.ModuleList) else outermost(child)
+            if isinstance(child, nn.ModuleList):
+                yield child
+            else:
+                yield from outermost(child)
 
     lists = list(outermost(model))
     attending = [blocks for blocks in lists if any(hasattr(module, "processor") for module in blocks.modules())]
@@ -55,7 +59,9 @@ def weights_per_rank(model: nn.Module, ranks: int) -> int:
 class _GatherInPlace(DefaultAllGather):
     """gloo's own all-gather goes through a second copy of the whole block."""
 
-    def __call__(self, output_tensor: Any, input_tensor: Any, group: Any, async_op: bool = False) -> Any:
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
+    ) -> Work:
         parts = output_tensor.chunk(group.size())  # FSDP2 has already put this rank's shard in its place.
         return _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)])
 
@@ -65,44 +71,52 @@ class _Works(Work):
         super().__init__()
         self.works = works
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: timedelta | None = None) -> bool:
         return all(work.wait() for work in self.works)
 
 
+def _holder(block: nn.Module) -> FSDPModule:
+    return vars(block)["_holder"]
+
+
 class Shards:
+    """The `Weights` of a sharded model."""
+
     def __init__(self, model: nn.Module) -> None:
-        self.group = current_replica().device_group
+        mesh = current_mesh()
+        mesh.sharded_models += 1
+        self.group, self.serial = mesh.device_group, mesh.sharded_models
         assert self.group is not None
-        mesh = DeviceMesh.from_group(self.group, own_device().type)
+        device_mesh = DeviceMesh.from_group(self.group, own_device().type)
         lists = block_lists(model)
-        self.model, self.blocks = model, [block for blocks in lists for block in blocks]
+        self.blocks = [block for blocks in lists for block in blocks]
         if not self.blocks:
-            raise ValueError(f"{type(model).__name__} has no list of blocks to shard. Leave it unsharded.")
+            raise UnsupportedError(f"{type(model).__name__} has no list of blocks to shard. Leave it unsharded.")
         self.following = dict(pair for blocks in lists for pair in itertools.pairwise(blocks))
-        self.prefetch: tuple[Any, Any] | None = None  # a block, and the handle of its gather
+        self.prefetch: tuple[nn.Module, UnshardHandle | None] | None = None  # a block, and its gather
         for block in self.blocks:
             if "_holder" not in vars(block):  # Two models may share a block.
                 holder = nn.Module()
                 holder.block = block
-                fully_shard(holder, mesh=mesh, ignored_params=set(block.parameters()) - shardable(block))
+                fully_shard(holder, mesh=device_mesh, ignored_params=set(block.parameters()) - shardable(block))
                 if own_device().type == "cpu":
                     holder.set_custom_all_gather(_GatherInPlace())  # type: ignore[operator]
                 vars(block)["_holder"] = holder
         self.dtype = self._first_shard().dtype
 
-    def check(self) -> None:
-        name = type(self.model).__name__
-        if current_replica().device_group is not self.group:
-            raise RuntimeError(f"{name} was sharded over process groups that have ended. Load it again.")
+    def check(self, model: nn.Module) -> None:
+        name = type(model).__name__
+        if current_mesh().device_group is not self.group:
+            raise StateError(f"{name} was sharded over process groups that have ended. Load it again.")
         if (self._first_shard().dtype, self._first_shard().device.type) != (self.dtype, own_device().type):
-            raise ValueError(f"{name} was moved or cast after its weights were sharded. Do that before sharding.")
-        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self.model.parameters()):
-            raise ValueError(f"Sharded weights are for inference. Call {name} under torch.no_grad().")
+            raise UsageError(f"{name} was moved or cast after its weights were sharded. Do that before sharding.")
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters()):
+            raise UsageError(f"Sharded weights are for inference. Call {name} under torch.no_grad().")
 
     @contextmanager
-    def fetching(self) -> Iterator[None]:
-        self.check()
-        with applied(around(block, partial(self._run, block)) for block in self.blocks):
+    def fetching(self, model: nn.Module) -> Iterator[None]:
+        self.check(model)
+        with attached(around(block, self._run, block) for block in self.blocks):
             yield
         self._drop_prefetch()
 
@@ -125,19 +139,19 @@ class Shards:
                         if ".fsdp." in getattr(hook, "hook", hook).__module__:
                             del hooks[key]
 
-    def _run(self, block: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.prefetch is not None and self.prefetch[0] is not block:
             self._drop_prefetch()
         self.prefetch = None
         # FSDP2 writes to its buffers in place, which inference mode's tensors would forbid outside it.
         with torch.inference_mode(False), torch.no_grad():
-            block._holder.unshard()
+            _holder(block).unshard()
             if (following := self.following.get(block)) is not None:
-                self.prefetch = following, following._holder.unshard(async_op=True)
+                self.prefetch = following, _holder(following).unshard(async_op=True)
         try:
             return call(*args, **kwargs)
         finally:
-            block._holder.reshard()
+            _holder(block).reshard()
             if own_device().type == "cpu":  # glibc would keep the freed blocks, and seldom reuse them.
                 ctypes.CDLL(None).malloc_trim(0)
 
@@ -145,8 +159,9 @@ class Shards:
         if self.prefetch is not None:
             (block, handle), self.prefetch = self.prefetch, None
             with torch.inference_mode(False), torch.no_grad():
-                handle.wait()
-            block._holder.reshard()
+                if handle is not None:
+                    handle.wait()
+            _holder(block).reshard()
 
-    def _first_shard(self) -> torch.Tensor:
+    def _first_shard(self) -> Tensor:
         return next(weight for weight in self.blocks[0].parameters() if isinstance(weight, DTensor)).to_local()

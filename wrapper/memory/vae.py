@@ -4,11 +4,11 @@ distvae cuts the bands, gathers them, and runs attention blocks on the whole map
 ours: distvae's replace the modules for good, and its group norm is slower than the undivided one.
 """
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 from distvae.modules.adapters.layers.attn_adapters import GatheredAttentionAdapter
 from distvae.modules.patch_utils import DePatchify, Patchify, gather_patches
 from distvae.utils import parallel_context
@@ -16,19 +16,25 @@ from torch import Tensor, nn
 
 from wrapper.attention import kernels
 from wrapper.attention.call import AttentionCall
+from wrapper.compat import uncompiled
 from wrapper.distributed.agreement import check_agreement
-from wrapper.distributed.faults import together
-from wrapper.distributed.groups import current_replica
 from wrapper.distributed.layout import Layout
-from wrapper.patching.components import check_is_pipeline
-from wrapper.patching.forward import pipeline_call
-from wrapper.patching.modules import check_plan
-from wrapper.patching.patches import Replacement, applied, innermost_forward, uncompiled
-from wrapper.patching.pipeline import IN_CALLBACK, Feature, Pipeline, add_feature
-from wrapper.patching.plan import Plan
-from wrapper.patching.run import plan_patches
+from wrapper.distributed.mesh import current_mesh
+from wrapper.errors import UnsupportedError
+from wrapper.plans.language import Methods, Plan
+from wrapper.plans.validation import validate_plan
+from wrapper.reports import note_fallback
+from wrapper.runtime.adapter import check_is_pipeline
+from wrapper.runtime.features import Feature
+from wrapper.runtime.generation import IN_CALLBACK, current_generation
+from wrapper.runtime.pipeline import Pipeline, add_feature
+from wrapper.runtime.planned import PlannedForward
+from wrapper.runtime.replacement import innermost_forward
+from wrapper.runtime.state import ModelState
+from wrapper.spatial.exchange import BandExchange
 from wrapper.spatial.layers import LAYERS
-from wrapper.spatial.sharing import Sharing
+
+_REMEDY = "Give the VAE the same weights and input on every rank of a replica."
 
 _plans: dict[type, Plan] = {}
 
@@ -44,49 +50,74 @@ def register_vae(vae_class: type, *attention_blocks: type) -> None:
 
 
 def parallelize_vae(pipe: Pipeline) -> Pipeline:
-    """Divide the VAE's work over all ranks of this replica, in place. They must then all make each call of it."""
+    """Divide the VAE's work and activations over all ranks of this replica, in place.
+
+    The ranks must then all make each call of it, except in a step callback, where it runs whole.
+
+    Args:
+        pipe: The pipeline, wrapped or not.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        UnsupportedError: Its VAE is of a class that cannot be divided.
+        StateError: `initialize` has not been called.
+
+    Example:
+        >>> wrapper.parallelize_vae(wrapper.parallelize(pipe))
+    """
     check_is_pipeline(pipe)
-    _Bands().apply(pipe)
-    return add_feature(pipe, _Bands()) if current_replica().size > 1 else pipe
+    _checked_halves(pipe)
+    return add_feature(pipe, _ParallelVae()) if current_mesh().size > 1 else pipe
 
 
-@dataclass
-class _Bands(Feature):
-    def apply(self, pipe: Any) -> None:
-        vae = uncompiled(getattr(pipe, "vae", None))
-        plan = next((_plans[base] for base in type(vae).__mro__ if base in _plans), None)
-        if plan is None:
-            known = ", ".join(vae_class.__name__ for vae_class in _plans)
-            raise ValueError(
-                f"This pipeline's VAE is {type(vae).__name__}, and only {known} can be divided. "
-                "To decode with less memory, use its enable_tiling()."
-            )
-        halves = [uncompiled(half) for half in (vae.encoder, vae.decoder) if half is not None]
-        for half in halves:
-            check_plan(half, plan)
-        for half in halves if current_replica().size > 1 else ():
+class _ParallelVae(Feature):
+    def __str__(self) -> str:
+        return "the parallel VAE"
+
+    def apply(self, pipe: DiffusionPipeline) -> None:
+        for half, plan in _checked_halves(pipe).items():
             _BandedForward.on(half).plan = plan
 
 
-class _BandedForward(Replacement):
-    plan: Plan
+def _checked_halves(pipe: DiffusionPipeline) -> dict[nn.Module, Plan]:
+    vae = uncompiled(getattr(pipe, "vae", None))
+    plan = next((_plans[base] for base in type(vae).__mro__ if base in _plans), None)
+    if plan is None:
+        known = ", ".join(vae_class.__name__ for vae_class in _plans)
+        raise UnsupportedError(
+            f"This pipeline's VAE is {type(vae).__name__}, and only {known} can be divided. "
+            "To decode with less memory, use its enable_tiling()."
+        )
+    halves = [uncompiled(half) for half in (vae.encoder, vae.decoder) if half is not None]
+    for half in halves:
+        validate_plan(half, plan)
+    return dict.fromkeys(halves, plan)
+
+
+class _BandedForward(PlannedForward):
+    __slots__ = ()
 
     @torch.compiler.disable
     def __call__(self, sample: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.is_removed or pipeline_call.get() is IN_CALLBACK or torch.is_grad_enabled():
-            return self.__wrapped__(sample, *args, **kwargs)
-        replica = current_replica()
-        # An encoder's cuts must fall between the same pixels after each stride.
-        unit = prod(layer.stride[-2] for layer in self.model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
-        with together(replica):
-            remedy = "Give the VAE the same input on every rank of a replica."
-            check_agreement({f"the input of {type(self.model).__name__}": sample}, replica, remedy)
-            if sample.shape[-2] % unit or sample.shape[-2] // unit < replica.size:
+        if self.is_removed or current_generation.get() is IN_CALLBACK or torch.is_grad_enabled():
+            with self.lock:
                 return self.__wrapped__(sample, *args, **kwargs)
-            context = parallel_context(replica.device_group, -2, ndim=sample.ndim)
-            layout = Layout(replica.everyone)
-            layout.notes.update(sharing=Sharing(replica.everyone.ranks), context=context)
-            with applied(plan_patches(self.model, self.plan, layout)):
+        mesh, model = current_mesh(), self.model
+        name = type(model).__name__
+        # An encoder's cuts must fall between the same pixels after each stride.
+        unit = prod(layer.stride[-2] for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
+        with mesh.collective_call(), self.lock:
+            check_agreement({f"the input of {name}": sample, name: ModelState(model)}, mesh, _REMEDY)
+            if sample.shape[-2] % unit or sample.shape[-2] // unit < mesh.size:
+                note_fallback(f"The VAE's {name} was given a height that cannot be cut into bands, so it ran whole.")
+                return self.__wrapped__(sample, *args, **kwargs)
+            context = parallel_context(mesh.device_group, -2, ndim=sample.ndim)
+            layout = Layout(mesh.whole)
+            layout.notes.update(exchange=BandExchange(mesh.whole.ranks), context=context)
+            assert self.plan is not None
+            with self.binding(self.plan).attached(model, layout):
                 return _gather(self.__wrapped__(Patchify(context, unit)(sample), *args, **kwargs), layout)
 
 
@@ -102,5 +133,5 @@ def _attend(call: AttentionCall) -> Tensor:
     return kernels.attend(call.query, key, value, None, call.scale, call.backend)
 
 
-def _on_the_whole_map(block: nn.Module, layout: Layout) -> dict[str, Any]:
+def _on_the_whole_map(block: nn.Module, layout: Layout) -> Methods:
     return {"forward": GatheredAttentionAdapter(innermost_forward(block), layout.notes["context"]).forward}

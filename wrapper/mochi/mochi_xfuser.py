@@ -4,10 +4,10 @@ from diffusers import MochiTransformer3DModel
 from torch import Tensor
 
 from wrapper.attention.call import AttentionCall
-from wrapper.patching.division import divide
-from wrapper.patching.pipeline import Pipeline
-from wrapper.patching.plan import Batched, Blocks, Gather, Plan, Split
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import Batched, Blocks, Gather, Plan, Split
+from wrapper.plans.registry import register_plan
+from wrapper.runtime.division import divide
+from wrapper.runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
@@ -31,5 +31,20 @@ register_plan(MochiTransformer3DModel, PLAN)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:
-    """Make a Mochi pipeline run on all ranks of this replica, in place."""
+    """Make a Mochi pipeline run on all ranks of this replica, in place.
+
+    Args:
+        pipe: The pipeline. From now on, every rank of the replica must make the same calls of it.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        UsageError: It is of another family.
+        StateError: `wrapper.initialize` has not been called.
+        UnsupportedError: One of its processors or hooks cannot be divided exactly.
+
+    Example:
+        >>> parallelize_transformer(pipe)
+    """
     return divide(pipe, MODELS)

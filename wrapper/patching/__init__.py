@@ -1,1 +1,1 @@
-"""Plans, and the patches that apply them to models and pipelines."""
+"""Holds one released import path, `wrapper.patching.plan`."""

@@ -1,17 +1,15 @@
 """Qwen-Image, with Edit, Layered and the ControlNets."""
 
-from typing import Any
-
 from diffusers import QwenImageControlNetModel, QwenImageTransformer2DModel
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage import AutoencoderKLQwenImage, QwenImageAttentionBlock
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 
 from wrapper.memory.vae import register_vae
-from wrapper.patching.plan import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+from wrapper.plans.registry import register_plan
 
 
-def _output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
+def _output_shape(model: QwenImageTransformer2DModel, arguments: Arguments) -> tuple[int, ...]:
     return (*arguments["hidden_states"].shape[:2], model.config.patch_size**2 * model.out_channels)
 
 

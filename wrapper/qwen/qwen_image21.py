@@ -5,7 +5,6 @@ only in the first step, and later steps have only its keys and values.
 """
 
 from math import prod
-from typing import Any
 
 from diffusers import QwenImage21Transformer2DModel
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage21 import AutoencoderKLQwenImage21, QwenImage21AttentionBlock
@@ -14,8 +13,8 @@ from torch import Tensor
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.memory.vae import register_vae
-from wrapper.patching.plan import Arguments, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls
+from wrapper.plans.registry import register_plan
 
 _TOKENS_PER_IMAGE_SLOT = 4
 
@@ -28,14 +27,14 @@ def _lengths(arguments: Arguments) -> tuple[int, int, int]:
     return (prefix, 0, images[-1]) if arguments.get("kv_cache_mode") == "cached" else (0, prefix, images[-1])
 
 
-def _measure(model: Any, arguments: Arguments, layout: Layout) -> None:
+def _measure(model: QwenImage21Transformer2DModel, arguments: Arguments, layout: Layout) -> None:
     cached, prefix, target = _lengths(arguments)
     layout.define("cached", cached, whole=True)
     layout.define("prefix", prefix, whole=True)
     layout.define("target", target)
 
 
-def _output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
+def _output_shape(model: QwenImage21Transformer2DModel, arguments: Arguments) -> tuple[int, ...]:
     _, prefix, target = _lengths(arguments)
     return len(arguments["hidden_states"]), prefix + target, model.config.patch_size**2 * model.out_channels
 

@@ -22,8 +22,10 @@ class Bands:
     def heights(self, height: int) -> list[int]:
         """Each rank's rows of a map with `height` rows, which may also be a picture that is larger than the latent."""
         levels = [rows for rows, _ in self.sizes]
-        unit = 2 ** (len(levels) - 1 - levels.index(height)) if height in levels else None
-        unit = unit or 2 ** (len(levels) - 1) * (height // levels[0])
+        if height in levels:
+            unit = 2 ** (len(levels) - 1 - levels.index(height))
+        else:
+            unit = 2 ** (len(levels) - 1) * (height // levels[0])
         shares = [share(self.rows, self.ranks.size, rank) for rank in range(self.ranks.size)]
         return [min((start + size) * unit, height) - start * unit for start, size in shares]
 
@@ -41,4 +43,4 @@ class Bands:
         if self.ranks.size == 1:
             return band
         heights = self.heights(next(height for height, width in self.sizes if width == band.shape[3]))
-        return all_gather(band.movedim(2, 0), heights, self.ranks).wait().movedim(0, 2).contiguous()
+        return all_gather(band.movedim(2, 0), heights, self.ranks).movedim(0, 2).contiguous()

@@ -1,32 +1,33 @@
 """SDXL and Stable Diffusion, with their ControlNets. Each rank denoises a band of rows, as in DistriFusion."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from wrapper.attention import kernels
 from wrapper.attention.call import AttentionCall, as_autocast_would
+from wrapper.compat import tree_map_only
 from wrapper.distributed.layout import Layout
-from wrapper.patching.components import controlnets_of, required_denoisers
-from wrapper.patching.division import divide
-from wrapper.patching.pipeline import Pipeline
-from wrapper.patching.plan import LOCAL, Arguments, Batched, Plan
-from wrapper.patching.registry import register_plan
+from wrapper.errors import UnsupportedError, UsageError
+from wrapper.plans.language import LOCAL, Arguments, Batched, Plan
+from wrapper.plans.registry import register_plan
+from wrapper.reports import note_fallback
+from wrapper.runtime.division import divide, set_options
+from wrapper.runtime.features import setup_of
+from wrapper.runtime.pipeline import Pipeline
 from wrapper.sdxl.bands import Bands
+from wrapper.spatial.exchange import BandExchange
 from wrapper.spatial.layers import LAYERS
-from wrapper.spatial.sharing import Sharing
 
 __all__ = ["parallelize_unet"]
 
 MODES = ("full_sync", "corrected_async_gn")
 
 
-def _cut_bands(model: Any, arguments: Arguments, layout: Layout, exact_steps: int | None = None) -> None:
+def _cut_bands(model: UNet2DConditionModel | ControlNetModel, arguments: Arguments, layout: Layout) -> None:
     options = arguments.get("cross_attention_kwargs") or {}
     refused = {
         "A masked IP-Adapter": options.get("ip_adapter_masks") is not None,
@@ -34,26 +35,35 @@ def _cut_bands(model: Any, arguments: Arguments, layout: Layout, exact_steps: in
         "A ControlNet with global_pool_conditions": model.config.get("global_pool_conditions"),
         "Training": torch.is_grad_enabled(),
     }
-    for name in filter(refused.get, refused):
-        raise ValueError(f"{name} needs the whole latent, which is cut into bands. Leave it out, or use cfg_degree=2.")
+    for name, is_asked_for in refused.items():
+        if is_asked_for:
+            raise UnsupportedError(
+                f"{name} needs the whole latent, which is cut into bands. Leave it out, or use cfg_degree=2."
+            )
     halvings = sum(block.downsamplers is not None for block in model.down_blocks)
     height, width = arguments["sample"].shape[2:]
     bands = layout.notes["bands"] = Bands(height, width, halvings, layout.grid.ranks)
+    if bands.ranks.size == 1:
+        note_fallback("The latent is too small to give each rank a band, so each rank computes all of it.")
+    exact_steps = layout.options.exact_steps
     history = None if exact_steps is None else layout.history
     is_stale = exact_steps is not None and history is not None and history.age >= exact_steps
-    layout.notes["sharing"] = Sharing(bands.ranks, history, is_stale)
+    layout.notes["exchange"] = BandExchange(bands.ranks, history, is_stale)
 
 
 def _attend(call: AttentionCall) -> Tensor:
     """This band's queries attend to its own keys and values while the other bands' arrive, and then to those."""
-    bands, sharing = call.layout.notes["bands"], call.layout.notes["sharing"]
+    bands, exchange = call.layout.notes["bands"], call.layout.notes["exchange"]
     if bands.ranks.size == 1:
         return call.locally()
     if call.mask is not None or call.unsupported:
-        raise ValueError(f"Self-attention with {call.unsupported or 'a mask'} cannot be cut into bands. Leave it out.")
-    query, key, value = (as_autocast_would(tensor) for tensor in (call.query, call.key, call.value))
+        raise UnsupportedError(
+            f"Self-attention with {call.unsupported or 'a mask'} cannot be cut into bands. Leave it out."
+        )
+    query, key, value = as_autocast_would(call.query, call.key, call.value)
+    kernels.note_if_unused(call.backend, "Attention over bands")
     lengths = bands.tokens(key.shape[1])
-    arriving = [sharing.from_others(tensor.transpose(0, 1), lengths)[0] for tensor in (key, value)]  # tokens first
+    arriving = [exchange.from_others(tensor.transpose(0, 1), lengths)[0] for tensor in (key, value)]  # tokens first
     own = kernels.attend_partly(query, key, value, None, call.scale)
     key, value = (transfer.wait().transpose(0, 1) for transfer in arriving)
     return kernels.merge(own, kernels.attend_partly(query, key, value, None, call.scale))[0].to(query.dtype)
@@ -99,14 +109,26 @@ register_plan(ControlNetModel, CONTROLNET_PLAN)
 def parallelize_unet(pipe: Pipeline, mode: str = "full_sync", warmup_steps: int = 5) -> Pipeline:
     """Make an SDXL or Stable Diffusion pipeline run on all ranks of this replica, in place.
 
-    "full_sync" is exact. "corrected_async_gn" is an approximation: after `warmup_steps` exact steps, layers use the
-    other bands' activations from the step before, and send their own in the background.
+    Args:
+        pipe: The pipeline. From now on, every rank of the replica must make the same calls of it.
+        mode: "full_sync" is exact. "corrected_async_gn" is an approximation for this pipeline's calls: layers use the
+            other bands' activations from the step before, and send their own in the background.
+        warmup_steps: How many exact steps come before that.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        UsageError: It has no UNet, or an argument makes no sense.
+        StateError: `wrapper.initialize` has not been called.
+        UnsupportedError: One of its layers or processors cannot be cut into bands.
+
+    Example:
+        >>> parallelize_unet(pipe, "corrected_async_gn", warmup_steps=4)
     """
     if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
+        raise UsageError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
     if type(warmup_steps) is not int or warmup_steps < 1:
-        raise ValueError(f"warmup_steps must be at least 1, as the first step has none before it: {warmup_steps!r}.")
-    prepare = partial(_cut_bands, exact_steps=None if mode == "full_sync" else warmup_steps)
-    plans = dict.fromkeys(required_denoisers(pipe), PLAN)
-    plans |= {net: CONTROLNET_PLAN for net in controlnets_of(pipe) if isinstance(net, ControlNetModel)}
-    return divide(pipe, MODELS, {model: replace(plan, prepare=prepare) for model, plan in plans.items()})
+        raise UsageError(f"warmup_steps must be at least 1, as the first step has none before it: {warmup_steps!r}.")
+    divide(pipe, MODELS)
+    return set_options(pipe, replace(setup_of(pipe).options, exact_steps=None if mode == "full_sync" else warmup_steps))

@@ -1,39 +1,48 @@
 """Layer rules for maps (batch, channels, ..., rows, columns) of which each rank has a band.
 
-A plan's `prepare` leaves them a Sharing in `layout.notes["sharing"]`. They replace methods beneath a layer's hooks
-and use the weights that it has at that moment, so LoRA, offloading and saving need no care.
+A plan's `prepare` leaves them a BandExchange in `layout.notes["exchange"]`. They replace methods beneath a layer's
+hooks and use the weights that it has at that moment, so LoRA, offloading and saving need no care.
 """
 
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from wrapper.distributed.layout import Layout
+from wrapper.errors import UnsupportedError
+from wrapper.plans.language import LayerRule, Methods
+from wrapper.spatial.exchange import BandExchange
 from wrapper.spatial.moments import local_moments, merge_moments, normalise
-from wrapper.spatial.sharing import Sharing
+
+Convolution = TypeVar("Convolution", nn.Conv2d, nn.Conv3d)
 
 # From this height on, computing a band's two edge rows again costs less than copying it next to its halos.
 _TALL_BAND = 48
 
 
-def convolution(layer: Any, layout: Layout) -> dict[str, Any]:
-    sharing = layout.notes["sharing"]
-    if sharing.ranks.size == 1 or layer.kernel_size[-2] == 1:
+def convolution(layer: Convolution, layout: Layout) -> Methods:
+    exchange = layout.notes["exchange"]
+    if exchange.ranks.size == 1 or layer.kernel_size[-2] == 1:
         return {}
-    if (layer.kernel_size[-2], layer.dilation[-2], layer.padding_mode) != (3, 1, "zeros") or layer.padding[-2] > 1:
-        raise ValueError(f"Only zero-padded convolutions over one or three rows can be cut into bands, not {layer}.")
-    return {"_conv_forward": partial(_convolve if layer.padding[-2] else _convolve_padded, layer, sharing)}
+    if (layer.kernel_size[-2], layer.dilation[-2], layer.padding_mode) != (3, 1, "zeros") or layer.padding[-2] not in (
+        0,
+        1,
+    ):
+        raise UnsupportedError(
+            f"Only zero-padded convolutions over one or three rows can be cut into bands, not {layer}."
+        )
+    return {"_conv_forward": partial(_convolve if layer.padding[-2] else _convolve_padded, layer, exchange)}
 
 
-def _convolve(layer: Any, sharing: Sharing, band: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(layer: Convolution, exchange: BandExchange, band: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     def between_halos(*rows: Tensor) -> Tensor:
-        padding = (*layer.padding[:-2], 0, layer.padding[-1])
+        padding = [int(size) for size in (*layer.padding[:-2], 0, layer.padding[-1])]
         function = torch.conv2d if band.ndim == 4 else torch.conv3d
         return function(torch.cat(rows, -2), weight, bias, layer.stride, padding, layer.dilation, layer.groups)
 
-    halos = sharing.halos(band)
+    halos = exchange.halos(band)
     if band.shape[-2] < _TALL_BAND or layer.stride[-2] > 1:
         above, below = halos()
         return between_halos(above, band, below)
@@ -44,24 +53,26 @@ def _convolve(layer: Any, sharing: Sharing, band: Tensor, weight: Tensor, bias: 
     return output
 
 
-def _convolve_padded(layer: Any, sharing: Sharing, padded: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve_padded(
+    layer: Convolution, exchange: BandExchange, padded: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     """The caller has added a row of zeros below and, unless the stride is 2, above. The halos go in their place."""
     top = int(layer.stride[-2] == 1)
-    above, below = sharing.halos(padded[..., top:-1, :])()
+    above, below = exchange.halos(padded[..., top:-1, :])()
     padded[..., :top, :], padded[..., -1:, :] = above[..., :top, :], below
     return type(layer)._conv_forward(layer, padded, weight, bias)
 
 
-def group_norm(layer: nn.GroupNorm, layout: Layout) -> dict[str, Any]:
-    sharing = layout.notes["sharing"]
-    return {"forward": partial(_normalise, layer, sharing)} if sharing.ranks.size > 1 else {}
+def group_norm(layer: nn.GroupNorm, layout: Layout) -> Methods:
+    exchange = layout.notes["exchange"]
+    return {"forward": partial(_normalise, layer, exchange)} if exchange.ranks.size > 1 else {}
 
 
-def _normalise(layer: nn.GroupNorm, sharing: Sharing, band: Tensor) -> Tensor:
+def _normalise(layer: nn.GroupNorm, exchange: BandExchange, band: Tensor) -> Tensor:
     fresh = local_moments(band, layer.num_groups)
-    others, mine = sharing.from_others(fresh[None], [1] * sharing.ranks.size)
+    others, mine = exchange.from_others(fresh[None], [1] * exchange.ranks.size)
     mean, variance = merge_moments(torch.cat([mine, others.wait()]))
-    if sharing.is_stale:  # The whole map's mean and mean square are taken to have moved as this band's have.
+    if exchange.is_stale:  # The whole map's mean and mean square are taken to have moved as this band's have.
         (_, own_mean, own_variance), (_, old_mean, old_variance) = fresh, mine[0]
         square = variance + mean**2 + (own_variance + own_mean**2) - (old_variance + old_mean**2)
         mean = mean + own_mean - old_mean
@@ -69,4 +80,4 @@ def _normalise(layer: nn.GroupNorm, sharing: Sharing, band: Tensor) -> Tensor:
     return normalise(band, mean, variance, layer)
 
 
-LAYERS: dict[type, Any] = {nn.Conv2d: convolution, nn.Conv3d: convolution, nn.GroupNorm: group_norm}
+LAYERS: dict[type, LayerRule] = {nn.Conv2d: convolution, nn.Conv3d: convolution, nn.GroupNorm: group_norm}

@@ -5,7 +5,6 @@ Only the video is divided. Text and image context stay whole, so cross-attention
 
 from dataclasses import replace
 from math import prod
-from typing import Any
 
 from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanAttentionBlock
@@ -14,21 +13,21 @@ from torch import Tensor
 
 from wrapper.distributed.layout import Layout
 from wrapper.memory.vae import register_vae
-from wrapper.patching.division import divide
-from wrapper.patching.pipeline import Pipeline
-from wrapper.patching.plan import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
+from wrapper.plans.registry import register_plan
+from wrapper.runtime.division import divide
+from wrapper.runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
 
-def _token_grid(model: Any, arguments: Arguments) -> list[int]:
+def _token_grid(model: WanTransformer3DModel, arguments: Arguments) -> list[int]:
     """Frames, rows and columns."""
     sizes = zip(arguments["hidden_states"].shape[2:], model.config.patch_size, strict=True)
     return [size // patch for size, patch in sizes]
 
 
-def _output_shape(model: Any, arguments: Arguments) -> tuple[int, ...]:
+def _output_shape(model: WanTransformer3DModel, arguments: Arguments) -> tuple[int, ...]:
     sizes = [count * patch for count, patch in zip(_token_grid(model, arguments), model.config.patch_size, strict=True)]
     return len(arguments["hidden_states"]), model.proj_out.out_features // prod(model.config.patch_size), *sizes
 
@@ -38,7 +37,7 @@ def _split_timestep(timestep: Tensor, layout: Layout) -> Tensor:
     return layout.split(timestep, "video") if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
 
 
-def _split_every_frame(model: Any, arguments: Arguments, layout: Layout) -> None:
+def _split_every_frame(model: WanTransformer3DModel, arguments: Arguments, layout: Layout) -> None:
     """Animate's face adapter folds tokens into frames, so a rank needs the same part of each frame."""
     grid = _token_grid(model, arguments)
     layout.define("video", prod(grid), rows=grid[0])
@@ -73,5 +72,20 @@ register_vae(AutoencoderKLWan, WanAttentionBlock)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:
-    """Make a Wan pipeline, with one expert or two, run on all ranks of this replica, in place."""
+    """Make a Wan pipeline, with one expert or two, run on all ranks of this replica, in place.
+
+    Args:
+        pipe: The pipeline. From now on, every rank of the replica must make the same calls of it.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        UsageError: It is of another family.
+        StateError: `wrapper.initialize` has not been called.
+        UnsupportedError: One of its processors or hooks cannot be divided exactly.
+
+    Example:
+        >>> parallelize_transformer(pipe)
+    """
     return divide(pipe, MODELS)

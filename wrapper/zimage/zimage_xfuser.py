@@ -4,18 +4,16 @@ Image and caption pass through refiners of their own, and are then joined sample
 whole. So each stage is split and gathered in turn. Masks stay whole: attention takes its part without sending any.
 """
 
-from typing import Any
-
 from diffusers import ZImageControlNetModel, ZImageTransformer2DModel
 from diffusers.models.controlnets import controlnet_z_image
 from diffusers.models.transformers import transformer_z_image
 from torch import Tensor
 
 from wrapper.distributed.layout import Layout
-from wrapper.patching.division import divide
-from wrapper.patching.pipeline import Pipeline
-from wrapper.patching.plan import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split
-from wrapper.patching.registry import register_plan
+from wrapper.plans.language import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split
+from wrapper.plans.registry import register_plan
+from wrapper.runtime.division import divide
+from wrapper.runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
@@ -47,7 +45,7 @@ PLAN = Plan(
 )
 
 
-def _note_variant(model: Any, arguments: Arguments, layout: Layout) -> None:
+def _note_variant(model: ZImageControlNetModel, arguments: Arguments, layout: Layout) -> None:
     layout.notes["layers_refine"] = model.add_control_noise_refiner == "control_layers"
 
 
@@ -55,7 +53,7 @@ def _end_refining(stack: Tensor, layout: Layout) -> Tensor:
     """One variant runs its control layers twice: first on the image alone, before the noise refiner has run."""
     if layout.notes["layers_refine"] and "image" not in layout.segments:
         stack = layout.gather(stack, "joint", dim=-2)
-        del layout.segments["joint"]
+        layout.forget("joint")
     return stack
 
 
@@ -87,5 +85,20 @@ register_plan(ZImageControlNetModel, CONTROLNET_PLAN)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:
-    """Make a Z-Image pipeline run on all ranks of this replica, in place."""
+    """Make a Z-Image pipeline run on all ranks of this replica, in place.
+
+    Args:
+        pipe: The pipeline. From now on, every rank of the replica must make the same calls of it.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        UsageError: It is of another family.
+        StateError: `wrapper.initialize` has not been called.
+        UnsupportedError: One of its processors or hooks cannot be divided exactly.
+
+    Example:
+        >>> parallelize_transformer(pipe)
+    """
     return divide(pipe, MODELS)

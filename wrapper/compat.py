@@ -1,0 +1,113 @@
+"""The private parts of torch, diffusers and accelerate that the runtime touches. Look here first after an upgrade."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from diffusers import DiffusionPipeline
+from diffusers.hooks import ModelHook
+from diffusers.hooks.group_offloading import _is_group_offload_enabled
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from torch import Tensor, nn
+from torch.distributed.distributed_c10d import AllToAllOptions
+from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["AllToAllOptions", "process_group_named", "tree_leaves", "tree_map", "tree_map_only"]
+
+functional_collectives = torch.ops._c10d_functional
+
+# Attributes of a module's instance.
+COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` puts in front of the hooks and the forward
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+LORA_SWITCHES = frozenset({"_active_adapter", "_disable_adapters"})  # of peft's layers
+
+# The names of diffusers' hooks that only move weights.
+OFFLOAD_HOOKS = frozenset({"group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker"})
+
+
+def collectives_started(group: dist.ProcessGroup) -> int:
+    return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The module's own dictionary, which is many times quicker to read than `children()`."""
+    return module._modules
+
+
+def saved_tensors_of(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
+    """The module's own part of a state dictionary, without the hooks and copies of `state_dict()`."""
+    tensors = module._parameters | module._buffers if module._buffers else module._parameters
+    unsaved = module._non_persistent_buffers_set
+    return [(name, tensor) for name, tensor in tensors.items() if tensor is not None and name not in unsaved]
+
+
+def inner_tensor(weight: Tensor) -> Tensor:
+    """The plain tensor that holds a quantised weight's numbers."""
+    while hasattr(weight, "__tensor_flatten__"):
+        weight = getattr(weight, weight.__tensor_flatten__()[0][0])
+    return weight if type(weight) is Tensor else weight.as_subclass(Tensor)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside what `torch.compile(module)` returned."""
+    return getattr(module, "_orig_mod", module)
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def diffusers_hooks(module: nn.Module) -> Mapping[str, ModelHook]:
+    registry = vars(module).get("_diffusers_hook")
+    return {} if registry is None else registry.hooks
+
+
+def forward_slots(module: nn.Module) -> list[tuple[object, str]]:
+    """Each attribute that holds a stage of the module's forward, from the outermost.
+
+    accelerate's and diffusers' hooks keep the forward that they wrap, and put it back when they are removed.
+    """
+    slots: list[tuple[object, str]] = [(module, "forward")]
+    if "_old_forward" in vars(module):
+        slots.append((module, "_old_forward"))
+    if (registry := vars(module).get("_diffusers_hook")) is not None:
+        for reference in reversed(registry._fn_refs):
+            slots.append((reference, "forward" if reference.original_forward is None else "original_forward"))
+    return slots
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return _is_group_offload_enabled(model) or any(hasattr(module, "_hf_hook") for module in model.modules())
+
+
+def execution_device(pipe: DiffusionPipeline) -> torch.device:
+    return pipe._execution_device
+
+
+def offload_device(pipe: DiffusionPipeline) -> torch.device | None:
+    """Where model or sequential offloading runs the pipeline, if either is on."""
+    return getattr(pipe, "_offload_device", None)
+
+
+def offload_again(pipe: DiffusionPipeline, device: torch.device) -> None:
+    """Enable the kind of offloading that is on, for another device."""
+    pipe._offload_gpu_id = device.index
+    if getattr(pipe, "_all_hooks", None):
+        pipe.enable_model_cpu_offload(device=device)
+    else:
+        pipe.enable_sequential_cpu_offload(device=device)
+
+
+def active_attention_backend() -> str:
+    return _AttentionBackendRegistry.get_active_backend()[0].value
+
+
+def is_attention_processor(value: object) -> bool:
+    return hasattr(value, "_attention_backend")
+
+
+def has_context_parallelism(processor: object) -> bool:
+    """Whether diffusers' own `enable_parallelism` has been applied."""
+    return getattr(processor, "_parallel_config", None) is not None

@@ -1,0 +1,46 @@
+"""Measuring the link between the ranks of a group."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+from wrapper.costs import Link
+from wrapper.distributed.collectives import Group
+
+_ENOUGH_SECONDS = 0.005  # A burst that takes this long says enough, and a larger one would only hold the user up.
+_LARGEST_BYTES = 64 << 20
+_SMALLEST_BYTES = 1 << 20  # Less would fit into the buffers of a slow link, which would then seem fast.
+_TINY_TRANSFERS = 8
+_TRIES = 3
+
+
+def measure_link(group: Group, device: torch.device, cpu_group: dist.ProcessGroup) -> Link:
+    """Time all-to-alls in `group`. Every rank of `cpu_group` must call this, and all get the same figures."""
+
+    def seconds_for(size: int, transfers: int) -> float:
+        """Of one transfer in which each rank sends `size` bytes to each: the best try of the slowest rank."""
+        route = group.route([1] * group.size, [1] * group.size)
+        message = torch.zeros(group.size, size, dtype=torch.uint8, device=device)
+        tries = []
+        for _ in range(_TRIES):
+            start = time.perf_counter()
+            for _ in range(transfers):
+                route.run(message)
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            tries.append((time.perf_counter() - start) / transfers)
+        slowest = torch.tensor(min(tries), dtype=torch.float64, device="cpu")
+        dist.all_reduce(slowest, dist.ReduceOp.MAX, cpu_group)
+        return slowest.item()
+
+    latency = seconds_for(1, _TINY_TRANSFERS)
+    buffer_bytes = _SMALLEST_BYTES
+    while True:
+        size = buffer_bytes // group.size
+        seconds = seconds_for(size, 1)
+        if seconds > _ENOUGH_SECONDS or buffer_bytes >= _LARGEST_BYTES:
+            break
+        buffer_bytes *= 4
+    # On a busy host the latency is noise, and may exceed the whole burst's time.
+    return Link(latency, size * (group.size - 1) / max(seconds - latency, seconds / 2))

@@ -1,0 +1,189 @@
+"""The mesh: the ranks that work on one sample, over xfuser's process groups."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from wrapper.costs import Exchange, Link
+from wrapper.degrees import Degrees
+from wrapper.distributed.collectives import Group
+from wrapper.distributed.faults import FaultMonitor
+from wrapper.distributed.link import measure_link
+from wrapper.errors import StateError, UnsupportedError
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, eq=False)  # Schedules are looked up by its identity, in every block.
+class Grid:
+    """The ranks that divide one sequence. A rank's index in `ranks` is `ring.rank * ulysses.size + ulysses.rank`."""
+
+    ranks: Group
+    ulysses: Group  # this rank's row
+    ring: Group  # and its column
+    spans_cfg: bool = False
+    link: Link | None = None  # None until it is measured, and for one rank
+    exchange: Exchange | None = None  # the schedule that the user insists on
+
+
+@dataclass(eq=False)
+class Mesh:
+    """One replica's ranks, from `initialize` to `shutdown`."""
+
+    degrees: Degrees
+    branch: Grid  # this rank's half, when each half runs one guidance branch
+    whole: Grid  # both halves together
+    cfg: Group  # this rank and its partner in the other half
+    cpu_group: dist.ProcessGroup | None = None  # all ranks, for small messages between hosts
+    device_group: dist.ProcessGroup | None = None  # all ranks
+    monitor: FaultMonitor | None = None
+    sharded_models: int = 0  # how many have been sharded over it
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    @property
+    def size(self) -> int:
+        return self.whole.ranks.size
+
+    def grid(self, spans_cfg: bool) -> Grid:
+        return self.whole if spans_cfg else self.branch
+
+    @contextmanager
+    def collective_call(self) -> Iterator[None]:
+        """Around code that all ranks run. Threads take turns, and no rank is left waiting for one that has raised."""
+        if self.monitor is None:
+            yield
+            return
+        with self._lock, self.monitor.watching():
+            yield
+
+    def all_gather_object(self, value: _Value) -> list[_Value]:
+        """Each rank's `value`."""
+        values = [value] * self.size
+        if self.cpu_group is not None:
+            dist.all_gather_object(values, value, self.cpu_group)
+        return values
+
+    def all_gather_number(self, number: int) -> list[int]:
+        """Each rank's `number`, in a fraction of the time that objects take."""
+        if self.cpu_group is None:
+            return [number] * self.size
+        numbers = torch.full((self.size,), number, dtype=torch.int64, device="cpu")
+        return Group.of(self.cpu_group).route([1] * self.size, [1] * self.size).run(numbers).tolist()
+
+    def barrier(self) -> None:
+        if self.cpu_group is not None:
+            self.cpu_group.barrier().wait()
+
+    def choose_exchange(self, exchange: Exchange | None) -> None:
+        """Insist on one schedule or, with None, let each attention's shapes and the link decide."""
+        self.branch, self.whole = (replace(grid, exchange=exchange) for grid in (self.branch, self.whole))
+
+    def measure_links(self) -> None:
+        """Measure each grid's link, unless that has been done. All ranks must call it."""
+        if self.cpu_group is None or self.whole.link is not None:
+            return
+        link = measure_link(self.whole.ranks, own_device(), self.cpu_group)
+        self.whole = replace(self.whole, link=link)
+        if 1 < self.branch.ranks.size < self.size:  # The halves may be on different nodes.
+            link = measure_link(self.branch.ranks, own_device(), self.cpu_group)
+        self.branch = replace(self.branch, link=link)
+
+
+_ONE = Group("", 1, (0,), 0)
+# Stands for the mesh where nothing is divided, whether or not there are process groups.
+ALONE = Mesh(Degrees(), Grid(_ONE, _ONE, _ONE), Grid(_ONE, _ONE, _ONE), _ONE)
+
+_mesh: Mesh | None = None
+_simulated: Mesh | None = None
+_building = threading.Lock()
+
+
+def current_mesh() -> Mesh:
+    """This rank's mesh, however xfuser was set up. Raises if it was not, or in a way that we cannot use."""
+    global _mesh
+    if _simulated is not None:
+        return _simulated
+    if not is_initialized():
+        raise StateError(
+            "The process groups are not initialised. Call wrapper.initialize() first, "
+            "or xfuser's initialize_model_parallel() or initialize_runtime_state()."
+        )
+    from xfuser.core.distributed import parallel_state
+
+    with _building:
+        # A script that set xfuser up itself may also have ended its groups and made new ones.
+        if _mesh is None or _mesh.device_group is not parallel_state.get_model_replica_group().device_group:
+            _mesh = _mesh_over_xfuser()
+        return _mesh
+
+
+def forget_mesh() -> None:
+    global _mesh
+    _mesh = None
+
+
+@contextmanager
+def simulated(mesh: Mesh) -> Iterator[None]:
+    """Have `current_mesh` return `mesh`, so that one process can count or time a rank's work on fake groups."""
+    global _simulated
+    previous, _simulated = _simulated, mesh
+    try:
+        yield
+    finally:
+        _simulated = previous
+
+
+def is_initialized() -> bool:
+    if not dist.is_initialized():  # Answers without the seconds that importing xfuser takes.
+        return False
+    from xfuser.core.distributed import parallel_state
+
+    return parallel_state.model_parallel_is_initialized()
+
+
+def check_torch_version() -> None:
+    if torch.__version__ < "2.9.0a0":  # Compared as versions. NVIDIA's containers have alphas.
+        raise StateError(f"dit-wrapper needs torch 2.9 or later, and this is {torch.__version__}. Upgrade torch.")
+
+
+def own_device() -> torch.device:
+    """The card that `initialize` or xfuser has given this rank."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _mesh_over_xfuser() -> Mesh:
+    from xfuser.core.distributed import parallel_state
+
+    check_torch_version()
+    if parallel_state.get_tp_group().world_size > 1 or parallel_state.get_pp_group().world_size > 1:
+        raise UnsupportedError(
+            "Tensor parallelism and PipeFusion are not supported. Give their ranks to ulysses_degree or ring_degree."
+        )
+    degrees = Degrees.filling(
+        dist.get_world_size(),
+        parallel_state.get_ulysses_parallel_world_size(),
+        parallel_state.get_ring_parallel_world_size(),
+        parallel_state.get_classifier_free_guidance_world_size(),
+        parallel_state.get_data_parallel_world_size(),
+    )
+    sequence, replica = parallel_state.get_sp_group(), parallel_state.get_model_replica_group()
+    cfg = parallel_state.get_cfg_group().device_group
+    branch = Grid(Group.of(sequence.device_group), Group.of(sequence.ulysses_group), Group.of(sequence.ring_group))
+    whole = branch if degrees.cfg_degree == 1 else _both_halves(branch, Group.of(replica.device_group))
+    mesh = Mesh(degrees, branch, whole, Group.of(cfg), device_group=replica.device_group)
+    if mesh.size > 1:
+        device_groups = (replica.device_group, sequence.device_group, sequence.ulysses_group, sequence.ring_group, cfg)
+        mesh.cpu_group, mesh.monitor = replica.cpu_group, FaultMonitor(replica.cpu_group, device_groups)
+    return mesh
+
+
+def _both_halves(branch: Grid, ranks: Group) -> Grid:
+    """The grid of both guidance halves: the ring doubles if there is one, and otherwise the Ulysses group."""
+    if branch.ring.size == 1:
+        return Grid(ranks, ranks, branch.ring, spans_cfg=True)
+    return Grid(ranks, branch.ulysses, ranks.every(branch.ulysses.size), spans_cfg=True)

@@ -1,0 +1,174 @@
+"""Plans: what to split and gather in a model, as data. `docs/plans.md` is the guide."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from diffusers import ModelMixin
+from torch import Tensor
+
+from wrapper.attention.call import AttentionCall
+from wrapper.attention.processor import Attend, AttentionRule
+from wrapper.compat import tree_map_only
+from wrapper.distributed.layout import Layout
+
+__all__ = ["LOCAL", "Attend", "Batched", "Blocks", "Gather", "Plan", "Residuals", "Split", "TwoCalls"]
+
+Arguments = dict[str, Any]
+Rule = Callable[[Any, Layout], Any]  # from an argument or an output to what takes its place
+OutputRule = Rule | tuple[Rule, ...]  # for the whole output, or one for each of its items
+Methods = dict[str, Callable[..., Any]]
+LayerRule = Callable[[Any, Layout], Methods]  # from a layer to the methods that replace its own
+
+
+class Split:
+    """A rule that keeps this rank's tokens of every tensor in a value. A tensor that is already split is kept.
+
+    Args:
+        segments: The names of what lies along `dim`, in order.
+        dim: The token axis.
+
+    Example:
+        >>> inputs = {"": {"hidden_states": Split("image"), "img_ids": Split("image", dim=-2)}}
+    """
+
+    def __init__(self, *segments: str, dim: int = 1) -> None:
+        self.segments, self.dim = segments, dim
+
+    def __call__(self, value: Any, layout: Layout) -> Any:
+        if isinstance(value, Tensor):  # This runs in every block, and walking a tree is slow.
+            return layout.split(value, *self.segments, dim=self.dim)
+        return tree_map_only(Tensor, lambda tensor: layout.split(tensor, *self.segments, dim=self.dim), value)
+
+
+class Gather:
+    """A rule that makes every tensor in a value whole again.
+
+    Args:
+        segments: The names of what lies along `dim`, in order.
+        dim: The token axis.
+
+    Example:
+        >>> outputs = {"proj_out": Gather("image")}
+    """
+
+    def __init__(self, *segments: str, dim: int = 1) -> None:
+        self.segments, self.dim = segments, dim
+
+    def __call__(self, value: Any, layout: Layout) -> Any:
+        return tree_map_only(Tensor, lambda tensor: layout.gather(tensor, *self.segments, dim=self.dim), value)
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """A rule for what a ControlNet hands to its transformer. A known pipeline skips it, and the value stays divided.
+
+    Args:
+        rule: What applies anywhere else.
+
+    Example:
+        >>> inputs = {"": {"controlnet_block_samples": Residuals(Split("image"))}}
+    """
+
+    rule: Rule
+
+    def __call__(self, value: Any, layout: Layout) -> Any:
+        return value if layout.local_residuals else self.rule(value, layout)
+
+
+def LOCAL(call: AttentionCall) -> Tensor:
+    """The rule for attention whose keys are not divided, such as cross-attention to whole text.
+
+    Example:
+        >>> attention = {"blocks.*.attn1": Attend("video"), "blocks.*.attn2": LOCAL}
+    """
+    return call.locally()
+
+
+@dataclass(frozen=True)
+class TwoCalls:
+    """Guidance by two calls in a row. Each half of the ranks runs one of them.
+
+    The pipeline must not read the first result before it makes the second call, though it may slice it.
+
+    Args:
+        output_shape: A function from the model and a forward's arguments to the shape of its output.
+
+    Example:
+        >>> guidance = TwoCalls(lambda model, arguments: arguments["hidden_states"].shape)
+    """
+
+    output_shape: Callable[[ModelMixin, Arguments], Sequence[int]]
+
+
+class Batched:
+    """Guidance by one call on a doubled batch. Each half of the ranks runs half of it.
+
+    Args:
+        arguments: Those of the forward that have a batch axis. The first gives the batch's size.
+        lists: Whether a batch may be a list of samples, and not only a tensor's first axis.
+        gathers: False for a ControlNet whose half goes straight into the transformer's half.
+
+    Example:
+        >>> guidance = Batched("hidden_states", "encoder_hidden_states", "timestep")
+    """
+
+    def __init__(self, *arguments: str, lists: bool = False, gathers: bool = True) -> None:
+        self.arguments, self.lists, self.gathers = arguments, lists, gathers
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A list of blocks that a step cache may skip.
+
+    Args:
+        segments: What lies along axis 1 of a block's first argument.
+        returns: The arguments of which a block returns new values, in order.
+        mask: An argument (batch, all tokens) that is false for padding.
+
+    Example:
+        >>> blocks = {"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))}
+    """
+
+    segments: tuple[str, ...]
+    returns: tuple[str, ...] = ("hidden_states",)
+    mask: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How to run one model class on several ranks.
+
+    Keys are module paths. "" is the model itself, `*` is every item of a list, -1 is its last item, and `**.name`
+    is every module of that name.
+
+    Args:
+        inputs: A rule for each argument that carries tokens, by its name or position.
+        outputs: A rule for a module's whole output, or one for each of its items.
+        attention: A rule for every module that has a processor.
+        prepare: Runs before all rules, and may change the arguments.
+        reads: Further arguments that the plan's functions rely on, so that a renaming is noticed.
+        layers: For each class of layer that mixes tokens, a function that gives methods in place of its own.
+        blocks: The main lists of blocks, in the order that they run.
+        guidance: How the pipelines run their two branches.
+        pipelines: The modules or packages whose pipelines are known to keep to `guidance`.
+        refused_processors: A remedy for each name of a processor class that cannot be divided.
+
+    Example:
+        >>> plan = Plan(
+        ...     inputs={"blocks.*": {"hidden_states": Split("video")}},
+        ...     outputs={"rope": Split("video"), "proj_out": Gather("video")},
+        ...     attention={"blocks.*.attn1": Attend("video"), "blocks.*.attn2": LOCAL},
+        ... )
+    """
+
+    inputs: Mapping[str, Mapping[Any, Rule]]
+    outputs: Mapping[str, OutputRule]
+    attention: Mapping[str, AttentionRule]
+    prepare: Callable[[ModelMixin, Arguments, Layout], None] | None = None
+    reads: tuple[str, ...] = ()
+    layers: Mapping[type, LayerRule] = field(default_factory=dict)
+    blocks: Mapping[str, Blocks] = field(default_factory=dict)
+    guidance: TwoCalls | Batched | None = None
+    pipelines: tuple[str, ...] = ()
+    refused_processors: Mapping[str, str] = field(default_factory=dict)

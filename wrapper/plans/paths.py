@@ -1,0 +1,46 @@
+"""Finding the modules and arguments that a plan names."""
+
+import functools
+import inspect
+import itertools
+
+from torch import nn
+
+from wrapper.compat import children_of, uncompiled
+
+
+def find(model: nn.Module, path: str) -> list[nn.Module]:
+    """The modules at `path`. An empty list or an attribute that is None gives none, and a missing attribute raises."""
+    modules = [model]
+    if not path:
+        return modules
+    for step, following in itertools.pairwise([*path.split("."), ""]):
+        if step == "*":
+            modules = [child for module in modules for child in module.children()]
+        elif step == "**":
+            modules = [child for module in modules for child in module.modules() if following in children_of(child)]
+        elif step == "-1":
+            modules = [child for module in modules for child in list(module.children())[-1:]]
+        else:
+            modules = [child for module in modules if (child := getattr(module, step)) is not None]
+    return modules
+
+
+def forward_parameters(module: nn.Module) -> tuple[tuple[str, ...], ...]:
+    """The parameter names of each `forward` that the module's class has or inherits, its own first."""
+    return _forward_parameters(uncompiled(module).__class__)
+
+
+def positional_names(module: nn.Module) -> tuple[str, ...]:
+    return next(iter(forward_parameters(module)), ())
+
+
+@functools.cache
+def _forward_parameters(module_class: type) -> tuple[tuple[str, ...], ...]:
+    forwards = [vars(base)["forward"] for base in module_class.__mro__ if "forward" in vars(base)]
+    signatures = [list(inspect.signature(forward).parameters.values())[1:] for forward in forwards]
+    return tuple(
+        tuple(parameter.name for parameter in parameters)
+        for parameters in signatures
+        if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    )

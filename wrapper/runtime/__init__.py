@@ -1,0 +1,1 @@
+"""Running models by their plans, and pipelines with their features."""

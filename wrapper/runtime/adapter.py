@@ -1,0 +1,72 @@
+"""Where a diffusers pipeline keeps its models, and how it says that it is guided."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from diffusers import DiffusionPipeline, ModelMixin
+from torch import nn
+
+from wrapper.compat import is_compiled_in_place, uncompiled
+from wrapper.errors import UnsupportedError
+
+DENOISERS = ("transformer", "transformer_2", "unet")
+CALLBACKS = ("callback_on_step_end", "callback")
+
+
+def check_is_pipeline(pipe: object) -> None:
+    if not isinstance(pipe, DiffusionPipeline):
+        raise UnsupportedError(
+            f"{type(pipe).__name__} is not a DiffusionPipeline. Pass the model's standard pipeline: "
+            "modular pipelines run guidance and denoising in their own way, and are not supported. "
+            "For a model with no pipeline, use wrapper.parallelize_model."
+        )
+
+
+def denoisers_of(pipe: DiffusionPipeline) -> list[ModelMixin]:
+    return [uncompiled(model) for name in DENOISERS if (model := getattr(pipe, name, None)) is not None]
+
+
+def required_denoisers(pipe: DiffusionPipeline) -> list[ModelMixin]:
+    check_is_pipeline(pipe)
+    if not denoisers_of(pipe):
+        raise UnsupportedError(f"{type(pipe).__name__} has no transformer to divide. Wrap the pipeline that denoises.")
+    return denoisers_of(pipe)
+
+
+def controlnets_of(pipe: DiffusionPipeline) -> list[ModelMixin]:
+    controlnet = getattr(pipe, "controlnet", None)
+    if controlnet is None:
+        return []
+    return [uncompiled(model) for model in getattr(controlnet, "nets", [controlnet])]
+
+
+def stepping_models_of(pipe: DiffusionPipeline) -> list[ModelMixin]:
+    """The models that run in each step."""
+    return denoisers_of(pipe) + controlnets_of(pipe)
+
+
+def models_of(pipe: DiffusionPipeline) -> dict[str, nn.Module]:
+    return {name: model for name, model in vars(pipe).items() if isinstance(model, nn.Module)}
+
+
+def is_text_encoder(name: str) -> bool:
+    return name.startswith("text_encoder")
+
+
+def is_guided(pipe: DiffusionPipeline, arguments: Mapping[str, Any]) -> bool:
+    """Predict, by diffusers' conventions, whether the present step is guided. Being wrong costs only time."""
+    if hasattr(pipe, "do_classifier_free_guidance"):
+        return bool(pipe.do_classifier_free_guidance)
+    if "true_cfg_scale" not in arguments:
+        return "negative_prompt" in arguments and (arguments.get("guidance_scale") or 0) > 1
+    negatives = (arguments.get(name) for name in ("negative_prompt", "negative_prompt_embeds"))
+    return any(negative is not None for negative in negatives) and arguments["true_cfg_scale"] > 1
+
+
+def refuse_whole_compilation(pipe: DiffusionPipeline, model: nn.Module, reason: str) -> None:
+    is_replaced = any(item is not model and uncompiled(item) is model for item in models_of(pipe).values())
+    if is_replaced or is_compiled_in_place(model):
+        raise UnsupportedError(
+            f"{type(model).__name__} is compiled as a whole, but {reason} between its blocks. "
+            "Use its compile_repeated_blocks() instead."
+        )

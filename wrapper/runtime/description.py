@@ -1,0 +1,121 @@
+"""Saying in words how a pipeline or a model is divided."""
+
+from collections.abc import Iterator
+
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from wrapper.compat import uncompiled
+from wrapper.distributed.mesh import ALONE, Mesh, current_mesh
+from wrapper.plans.language import Batched, Plan
+from wrapper.reports import Report
+from wrapper.runtime.adapter import check_is_pipeline, controlnets_of, denoisers_of, models_of
+from wrapper.runtime.call import mesh_of, plans_of, why_guidance_stays_whole
+from wrapper.runtime.features import setup_of
+from wrapper.runtime.model import ParallelModel
+from wrapper.runtime.replacement import Replacement
+
+
+def describe(pipe: DiffusionPipeline | nn.Module) -> str:
+    """Say what is divided and how: the layout, the schedule, guidance, features, and what stays whole, and why.
+
+    It talks to no other rank, so one rank may call it alone. After a call, it also says what that call did.
+
+    Args:
+        pipe: A pipeline, or a model from `parallelize_model`.
+
+    Returns:
+        A few lines for people to read. Their wording may change between releases.
+
+    Raises:
+        UnsupportedError: `pipe` is neither a pipeline nor a model.
+        StateError: It is wrapped, but the process groups have ended.
+
+    Example:
+        >>> print(wrapper.describe(pipe))
+    """
+    if isinstance(pipe, nn.Module):
+        return "\n".join(_model_lines(uncompiled(pipe)))
+    check_is_pipeline(pipe)
+    return "\n".join(_pipeline_lines(pipe))
+
+
+def _model_lines(model: nn.Module) -> Iterator[str]:
+    parallel = ParallelModel.of(model)
+    if parallel is None or parallel.plan is None:
+        yield from _mesh_lines(model, ALONE)
+        return
+    yield from _mesh_lines(model, current_mesh())
+    yield f"Divided: {_division(parallel.plan)}"
+    yield from _report_lines(parallel.report)
+
+
+def _pipeline_lines(pipe: DiffusionPipeline) -> Iterator[str]:
+    mesh, setup, plans = mesh_of(pipe), setup_of(pipe), plans_of(pipe)
+    yield from _mesh_lines(pipe, mesh)
+    if mesh.size > 1:
+        yield f"Guidance: {_guidance(pipe, mesh)}"
+        for model, plan in plans.items():
+            if plan is not None:
+                yield f"Divided: {type(model).__name__}, {_division(plan)}"
+            elif model in controlnets_of(pipe) and any(plans.values()):
+                yield f"Whole on each rank: {type(model).__name__}, because there is no plan for it"
+            else:
+                yield f"Whole on each rank: {type(model).__name__}, because wrapper.parallelize has not been called"
+        yield from _other_models_lines(pipe)
+    features = [str(feature) for feature in setup.features.values()]
+    if setup.options.fp8:
+        features.append(f"fp8 transfers{' with keys' if 'k' in setup.options.fp8 else ''}, an approximation")
+    if setup.options.exact_steps is not None:
+        features.append(f"stale bands after {setup.options.exact_steps} steps, an approximation")
+    yield f"Features: {'; '.join(features) or 'none'}"
+    yield from _report_lines(setup.report)
+
+
+def _mesh_lines(subject: object, mesh: Mesh) -> Iterator[str]:
+    if mesh.size == 1:
+        yield f"{type(subject).__name__} runs whole on this rank: it is not wrapped, or its replica has no other rank"
+        return
+    yield f"{type(subject).__name__} runs on {mesh.size} ranks: {mesh.degrees}"
+    if mesh.whole.exchange is not None:
+        yield f"Exchange: {mesh.whole.exchange}, as `initialize` was told"
+    else:
+        yield f"Exchange: chosen for each attention. The link: {mesh.whole.link or 'not measured yet'}"
+
+
+def _guidance(pipe: DiffusionPipeline, mesh: Mesh) -> str:
+    if mesh.cfg.size == 1:
+        return "not split, because cfg_degree is 1"
+    if reason := why_guidance_stays_whole(pipe):
+        return f"not split, because {reason}"
+    plan = plans_of(pipe)[denoisers_of(pipe)[0]]
+    share = "half of the batch" if plan and isinstance(plan.guidance, Batched) else "one of the two forwards"
+    return f"each half of the ranks takes {share}; an unguided step divides its tokens over both halves"
+
+
+def _division(plan: Plan) -> str:
+    return "into bands of rows" if plan.layers else "by tokens"
+
+
+def _other_models_lines(pipe: DiffusionPipeline) -> Iterator[str]:
+    for name, model in models_of(pipe).items():
+        if name == "controlnet" or uncompiled(model) in denoisers_of(pipe):
+            continue
+        if name != "vae":
+            yield f"Whole on each rank: {name}, because it runs only once in a call"
+        elif any(Replacement.of(module) for module in model.modules()):
+            yield "Divided: vae, into bands of rows"
+        else:
+            yield "Whole on each rank: vae, because wrapper.parallelize_vae has not been called"
+
+
+def _report_lines(report: Report | None) -> Iterator[str]:
+    if report is None:
+        return
+    for model, segments in report.segments.items():
+        for name, (length, held) in segments.items():
+            yield f"Last call: this rank had {held:,} of the {length:,} {name} tokens of {model}"
+    for exchange, keys in sorted(report.exchanges):
+        yield f"Last call: the {exchange} exchange, for attention over {keys:,} keys"
+    for fallback in sorted(report.fallbacks):
+        yield f"Last call: {fallback}"

@@ -1,0 +1,140 @@
+"""Dividing a pipeline's denoisers and ControlNets by their plans."""
+
+from dataclasses import replace
+
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from wrapper.distributed.layout import Options
+from wrapper.distributed.mesh import current_mesh
+from wrapper.errors import UnsupportedError, UsageError
+from wrapper.plans.from_diffusers import plan_from_diffusers
+from wrapper.plans.language import Plan
+from wrapper.plans.registry import registered_names, registered_plan
+from wrapper.plans.validation import validate_plan
+from wrapper.reports import note_fallback
+from wrapper.runtime.adapter import controlnets_of, denoisers_of, required_denoisers
+from wrapper.runtime.call import plans_of
+from wrapper.runtime.features import Feature, set_setup, setup_of
+from wrapper.runtime.model import ParallelModel
+from wrapper.runtime.pipeline import Pipeline, add_feature, take_over_calls
+
+
+class _Division(Feature):
+    def __str__(self) -> str:
+        return "divided tokens"
+
+    def apply(self, pipe: DiffusionPipeline) -> None:
+        plans = _find_plans(pipe)
+        for model, plan in plans.items():
+            parallel = ParallelModel.on(model)
+            parallel.plan = parallel.plan or plan
+            parallel.binding(plan)  # It raises before the call has begun.
+        for net in controlnets_of(pipe):
+            if net not in plans:
+                note_fallback(f"There is no plan for {type(net).__name__}, so each rank computes all of it.")
+
+
+def divide(pipe: Pipeline, family: tuple[type, ...] = (nn.Module,), plan: Plan | None = None) -> Pipeline:
+    """Wrap the pipeline's denoisers, which must be of `family`, and its ControlNets. Everything is checked first."""
+    for model in required_denoisers(pipe):
+        if not isinstance(model, family):
+            raise UsageError(
+                f"This function takes {', '.join(member.__name__ for member in family)}, but the pipeline has a "
+                f"{type(model).__name__}. Use wrapper.parallelize(pipe), which picks the right one."
+            )
+    plans = _find_plans(pipe, plan)
+    for model, own_plan in plans.items():
+        validate_plan(model, own_plan)
+    is_alone = current_mesh().size == 1
+    # Even on one rank the plans are kept, for a step cache.
+    setup = setup_of(pipe)
+    set_setup(pipe, replace(setup, plans={**setup.plans, **{type(model): item for model, item in plans.items()}}))
+    if is_alone:
+        return pipe
+    for model, own_plan in plans.items():
+        ParallelModel.on(model).plan = own_plan
+    return add_feature(pipe, _Division())
+
+
+def divide_model(model: nn.Module, plan: Plan | None) -> None:
+    plan = plan or plan_of(model)
+    validate_plan(model, plan)
+    if current_mesh().size > 1:
+        ParallelModel.on(model).plan = plan
+
+
+def plan_of(model: nn.Module, pipe: DiffusionPipeline | None = None) -> Plan:
+    """The pipeline's plan for the model, or the model's own, or that of its class, or one from its `_cp_plan`."""
+    if plan := _known_plan(model, pipe):
+        return plan
+    if getattr(model, "_cp_plan", None):
+        return plan_from_diffusers(model)
+    raise UnsupportedError(
+        f"There is no plan for {type(model).__name__}. The supported models are {', '.join(registered_names())}, "
+        "their subclasses, and models with diffusers' `_cp_plan`. For another, pass plan= to wrapper.parallelize."
+    )
+
+
+def enable_fp8_transfers(pipe: Pipeline, *, keys: bool = False) -> Pipeline:
+    """An approximation for slow links: in this pipeline's calls, send queries, values and outputs as fp8.
+
+    Args:
+        pipe: A wrapped pipeline with a transformer. Others that share the model, and direct calls of it, stay exact.
+        keys: Whether to send the keys as fp8 too, which is less accurate.
+
+    Returns:
+        `pipe`.
+
+    Raises:
+        UsageError: The pipeline is not wrapped.
+        UnsupportedError: It has a UNet.
+
+    Example:
+        >>> wrapper.enable_fp8_transfers(wrapper.parallelize(pipe))
+    """
+    plans = [plan for plan in plans_of(pipe).values() if plan is not None]
+    if not plans and current_mesh().size > 1:
+        raise UsageError("This pipeline is not wrapped, so it sends nothing. Call wrapper.parallelize(pipe) first.")
+    if any(plan.layers for plan in plans):
+        raise UnsupportedError(
+            "fp8 transfers are for transformers. For a UNet, use parallelize_unet's asynchronous mode."
+        )
+    if plans:
+        take_over_calls(pipe)  # Its model may have been wrapped through another pipeline.
+    return set_options(pipe, replace(setup_of(pipe).options, fp8="qkvo" if keys else "qvo"))
+
+
+def disable_fp8_transfers(pipe: Pipeline) -> Pipeline:
+    """Return to exact transfers.
+
+    Args:
+        pipe: Any pipeline.
+
+    Returns:
+        `pipe`.
+
+    Example:
+        >>> wrapper.disable_fp8_transfers(pipe)
+    """
+    return set_options(pipe, replace(setup_of(pipe).options, fp8=""))
+
+
+def set_options(pipe: Pipeline, options: Options) -> Pipeline:
+    set_setup(pipe, replace(setup_of(pipe), options=options))
+    return pipe
+
+
+def _find_plans(pipe: DiffusionPipeline, given: Plan | None = None) -> dict[nn.Module, Plan]:
+    """A ControlNet with no plan is left out, and runs whole on every rank."""
+    plans = {model: given or plan_of(model, pipe) for model in denoisers_of(pipe)}
+    return plans | {net: plan for net in controlnets_of(pipe) if (plan := _known_plan(net, pipe))}
+
+
+def _known_plan(model: nn.Module, pipe: DiffusionPipeline | None) -> Plan | None:
+    if pipe is not None and type(model) in setup_of(pipe).plans:
+        return setup_of(pipe).plans[type(model)]
+    parallel = ParallelModel.of(model)
+    if parallel is not None and parallel.plan is not None:
+        return parallel.plan
+    return registered_plan(model)

@@ -1,0 +1,68 @@
+"""What has been turned on for a pipeline. It is kept with the pipeline, because its models may be shared."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
+
+from diffusers import DiffusionPipeline
+
+from wrapper.distributed.layout import EXACT, Options
+from wrapper.distributed.mesh import Mesh
+from wrapper.plans.language import Plan
+from wrapper.reports import Report
+
+if TYPE_CHECKING:
+    from wrapper.runtime.forward import Forward
+
+_Kind = TypeVar("_Kind", bound="Feature")
+_ATTRIBUTE = "_parallel_setup"
+
+
+class Feature:
+    """Division, a step cache, shards or the parallel VAE."""
+
+    needs_ranks = True
+
+    def __str__(self) -> str:
+        """What it is, with its settings. All ranks must give the same text."""
+        raise NotImplementedError
+
+    def apply(self, pipe: DiffusionPipeline) -> None:
+        """Check everything, and then patch. It runs again before each call, because models may have been replaced."""
+
+    def around(self, forward: "Forward") -> AbstractContextManager[None]:
+        """What it puts around a forward's blocks, inside the plan's splits."""
+        return nullcontext()
+
+    def end_call(self, mesh: Mesh) -> None:
+        """All ranks call it after a call that went well."""
+
+    def remove(self, pipe: DiffusionPipeline) -> None:
+        """Undo what `apply` did, apart from replaced forwards."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """It is replaced and never changed, so that a shallow copy of a pipeline goes its own way."""
+
+    plans: Mapping[type, Plan] = field(default_factory=dict)  # by the model's class
+    options: Options = EXACT
+    features: Mapping[type, Feature] = field(default_factory=dict)
+    report: Report | None = None  # of the last call
+
+
+def setup_of(pipe: DiffusionPipeline) -> Setup:
+    return vars(pipe).get(_ATTRIBUTE) or Setup()
+
+
+def set_setup(pipe: DiffusionPipeline, setup: Setup | None) -> None:
+    if setup is None:
+        vars(pipe).pop(_ATTRIBUTE, None)
+    else:
+        vars(pipe)[_ATTRIBUTE] = setup
+
+
+def feature_of(pipe: DiffusionPipeline, kind: type[_Kind]) -> _Kind | None:
+    feature = setup_of(pipe).features.get(kind)
+    return feature if isinstance(feature, kind) else None

@@ -1,0 +1,83 @@
+"""One forward of a wrapped model, on this rank."""
+
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from wrapper.distributed.layout import EXACT, Layout
+from wrapper.distributed.mesh import ALONE
+from wrapper.plans.language import Arguments
+from wrapper.reports import note_fallback
+from wrapper.runtime.binding import Binding
+from wrapper.runtime.generation import Generation
+from wrapper.runtime.guidance import Assignment
+
+
+class Weights(Protocol):
+    """Weights that the ranks must fetch together, block by block."""
+
+    serial: int  # tells apart the sharded models of a mesh, alike on all of its ranks
+
+    def fetching(self, model: nn.Module) -> AbstractContextManager[None]:
+        """While this lasts, each block fetches its weights when it is called."""
+
+    def pass_by(self, block: nn.Module) -> None:
+        """Take part in fetching the weights of a block that only other ranks run."""
+
+    def make_whole(self) -> None: ...
+
+
+class Forward:
+    """Works out this rank's part. `attach` then divides the inputs, and `result` makes the output whole."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        arguments: Arguments,
+        generation: Generation,
+        binding: Binding | None,  # None if the tokens are not divided
+        weights: Weights | None,
+    ) -> None:
+        self.model, self.arguments, self.generation, self.weights = model, arguments, generation, weights
+        is_guided = generation.is_guided()
+        history = generation.steps.count_forward(model, arguments, is_guided) if generation.steps else None
+        if binding is None:
+            self.assignment = Assignment(ALONE.whole)
+        elif generation.guidance is None:
+            self.assignment = Assignment(generation.mesh.whole)
+        else:
+            self.assignment = generation.guidance.assign(model, binding.plan, arguments, is_guided)
+        options = EXACT if torch.is_grad_enabled() else generation.options
+        self.layout = Layout(self.assignment.grid, self.assignment.local_residuals, options, history)
+        self._binding = binding if self.assignment.grid.ranks.size > 1 else None
+
+    def attach(self, hooks: ExitStack) -> None:
+        """Hook the model until `hooks` closes, and split the arguments. Later hooks go outside earlier ones."""
+        if self.weights is not None:
+            hooks.enter_context(self.weights.fetching(self.model))
+        for feature in self.generation.features:
+            hooks.enter_context(feature.around(self))
+        if self._binding is None:
+            return
+        if self._binding.plan.prepare is not None:
+            self._binding.plan.prepare(self.model, self.arguments, self.layout)
+        self._binding.split_inputs(self.arguments, self.layout)
+        hooks.enter_context(self._binding.attached(self.model, self.layout))
+
+    def result(self, output: Any) -> Any:
+        """What the caller gets, from this rank's output. That is None if other ranks compute it."""
+        if self._binding is not None and self.assignment.computes:
+            output = self._binding.gather_output(output, self.layout)
+            self._report_segments()
+        return output if self.assignment.finish is None else self.assignment.finish(output)
+
+    def _report_segments(self) -> None:
+        name, ranks = type(self.model).__name__, self.layout.grid.ranks
+        segments = {key: segment for key, segment in self.layout.segments.items() if segment.length}
+        counts = {key: (segment.length, segment.held(ranks.rank)) for key, segment in segments.items()}
+        self.generation.report.segments[name] = counts
+        for key, segment in segments.items():
+            if segment.length // segment.rows < ranks.size:
+                note_fallback(f"{name}'s {key} has fewer tokens than there are ranks, so each rank computes all of it.")

@@ -1,0 +1,138 @@
+"""The forward that replaces a model's own."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from wrapper.distributed.agreement import check_agreement
+from wrapper.distributed.mesh import ALONE, current_mesh
+from wrapper.plans.language import Arguments
+from wrapper.plans.paths import positional_names
+from wrapper.reports import Report
+from wrapper.runtime.forward import Forward, Weights
+from wrapper.runtime.generation import Generation, current_generation
+from wrapper.runtime.hooks import Call
+from wrapper.runtime.planned import PlannedForward
+from wrapper.runtime.state import ModelState
+
+_DIRECT_CALL_REMEDY = (
+    "Give the model the same weights and inputs on every rank of a replica. Seed the generator alike, "
+    "or wrap the pipeline that calls it, which shares one random state."
+)
+
+
+class ParallelModel(PlannedForward):
+    """Splits the inputs, attaches the plan's hooks, runs the stock forward and gathers the output."""
+
+    __slots__ = ("report", "weights")
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.weights: Weights | None = None
+        self.report: Report | None = None  # of the last direct call
+
+    @property
+    def needs_ranks(self) -> bool:
+        return self.plan is not None or self.weights is not None
+
+    def state(self) -> ModelState:
+        """What must be alike on all ranks, apart from the inputs."""
+        return ModelState(self.model, None if self.weights is None else self.weights.serial)
+
+    def remove(self) -> None:
+        if self.weights is not None:
+            self.weights.make_whole()
+        super().remove()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "weights": self.weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.weights, self.report = state["weights"], None
+
+    # When the whole model is compiled, only the stock forward is traced. What is around it stays plain Python.
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._begin(args, kwargs)
+        try:
+            output = None if call.stock is None else call.stock(*call.args, **call.kwargs)
+        except BaseException as error:
+            call.fail(error)
+            raise
+        return call.finish(output)
+
+    @torch.compiler.disable
+    def _begin(self, args: tuple[Any, ...], kwargs: Arguments) -> "_OpenCall":
+        if self.is_removed:
+            return _OpenCall(self.__wrapped__, list(args), kwargs, None, ExitStack())
+        model = self.model
+        arguments = bind(model, args, kwargs)
+        with ExitStack() as stack:
+            generation = current_generation.get()
+            if generation is None or model not in generation.plans:
+                generation = self._start_direct_call(arguments, stack)
+            stack.enter_context(self.lock)
+            plan = generation.plans[model]
+            forward = Forward(model, arguments, generation, None if plan is None else self.binding(plan), self.weights)
+            if forward.assignment.computes:
+                forward.attach(stack)
+            elif self.weights is not None and generation.guidance is not None:
+                generation.guidance.keep_up = partial(self._keep_up, forward, len(args))
+            stock = self.__wrapped__ if forward.assignment.computes else None
+            return _OpenCall(stock, *_unbind(arguments, len(args)), forward, stack.pop_all())
+
+    def _keep_up(self, forward: Forward, positional: int) -> None:
+        """Run a forward that was left to the other half, which needs this half's weights for it."""
+        with ExitStack() as stack:
+            forward.attach(stack)
+            args, kwargs = _unbind(forward.arguments, positional)
+            self.__wrapped__(*args, **kwargs)
+
+    def _start_direct_call(self, arguments: Arguments, stack: ExitStack) -> Generation:
+        mesh = current_mesh() if self.needs_ranks else ALONE
+        stack.enter_context(mesh.collective_call())
+        if mesh.cpu_group is not None:
+            values = {"model": type(self.model).__name__, "exchange": mesh.whole.exchange, "its state": self.state()}
+            # Ranks that only share weights may have inputs of their own.
+            check_agreement(values if self.plan is None else values | arguments, mesh, _DIRECT_CALL_REMEDY)
+            mesh.measure_links()
+        generation = Generation(mesh, {self.model: self.plan})
+        stack.enter_context(generation.running())
+        self.report = generation.report
+        return generation
+
+
+@dataclass
+class _OpenCall:
+    """A forward between its beginning and its end."""
+
+    stock: Call | None  # None if other ranks compute it
+    args: list[Any]
+    kwargs: Arguments
+    forward: Forward | None
+    stack: ExitStack
+
+    @torch.compiler.disable
+    def fail(self, error: BaseException) -> None:
+        self.stack.__exit__(type(error), error, error.__traceback__)
+
+    @torch.compiler.disable
+    def finish(self, output: Any) -> Any:
+        with self.stack:
+            return output if self.forward is None else self.forward.result(output)
+
+
+def bind(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    """A forward's arguments by name."""
+    return {**dict(zip(positional_names(module)[: len(args)], args, strict=True)), **kwargs}
+
+
+def _unbind(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]:
+    """Undo `bind`. Other people's hooks and decorators care how an argument was passed."""
+    items = list(arguments.items())
+    return [value for _, value in items[:positional]], dict(items[positional:])

@@ -1,0 +1,36 @@
+"""Keeping diffusers' offloading on this rank's card. Left alone, every rank would use card 0."""
+
+import functools
+
+import torch
+from diffusers import DiffusionPipeline
+
+from wrapper.compat import execution_device, offload_again, offload_device
+from wrapper.distributed.mesh import own_device
+from wrapper.errors import UsageError
+from wrapper.runtime.hooks import Call
+
+OFFLOAD_METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
+
+
+def on_own_device(enable: Call) -> Call:
+    """One of OFFLOAD_METHODS, with this rank's card for its default."""
+
+    @functools.wraps(enable)
+    def patched(pipe: DiffusionPipeline, gpu_id: int | None = None, device: torch.device | str | None = None) -> None:
+        own = own_device()
+        if gpu_id is None and torch.device(device or own.type) == torch.device(own.type):
+            device = own
+        enable(pipe, gpu_id, device)
+
+    return patched
+
+
+def move_offloading(pipe: DiffusionPipeline) -> None:
+    """Point offloading that was enabled before wrapping at this rank's card, and check that the pipeline is there."""
+    own, used = own_device(), execution_device(pipe)
+    if used.type != own.type or used.index in (None, own.index) or own.index is None:
+        return
+    if offload_device(pipe) != used:
+        raise UsageError(f"The pipeline runs on {used}, but this rank's card is {own}. Use the World's `device`.")
+    offload_again(pipe, own)

@@ -1,0 +1,94 @@
+"""Giving a pipeline features, and undoing it all."""
+
+import functools
+from dataclasses import replace
+from typing import Any, SupportsIndex, TypeVar
+
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from wrapper.runtime.adapter import models_of
+from wrapper.runtime.call import call_pipeline, stock_class_of
+from wrapper.runtime.features import Feature, set_setup, setup_of
+from wrapper.runtime.offload import OFFLOAD_METHODS, move_offloading, on_own_device
+from wrapper.runtime.proxies import FollowedScheduler
+from wrapper.runtime.replacement import Replacement
+
+Pipeline = TypeVar("Pipeline", bound=DiffusionPipeline)
+_Wrapped = TypeVar("_Wrapped", bound=DiffusionPipeline | nn.Module)
+
+
+def add_feature(pipe: Pipeline, feature: Feature) -> Pipeline:
+    feature.apply(pipe)
+    setup = setup_of(pipe)
+    set_setup(pipe, replace(setup, features={**setup.features, type(feature): feature}))
+    take_over_calls(pipe)
+    if feature.needs_ranks:
+        move_offloading(pipe)
+    return pipe
+
+
+def remove_feature(pipe: Pipeline, kind: type[Feature]) -> Pipeline:
+    setup = setup_of(pipe)
+    others = {other: feature for other, feature in setup.features.items() if other is not kind}
+    set_setup(pipe, replace(setup, features=others))
+    return pipe
+
+
+def take_over_calls(pipe: DiffusionPipeline) -> None:
+    pipe.__class__ = _parallel_class(stock_class_of(pipe))
+
+
+def restore(pipe: _Wrapped) -> _Wrapped:
+    """Undo everything that this package did to a pipeline or a model, in place.
+
+    Args:
+        pipe: The pipeline, or a model from `parallelize_model`. If its weights are sharded they are gathered, so
+            every rank must make this call.
+
+    Returns:
+        `pipe`, which runs on one rank again.
+
+    Example:
+        >>> wrapper.restore(pipe).save_pretrained("merged")
+    """
+    if isinstance(pipe, nn.Module):
+        for module in pipe.modules():
+            if replacement := Replacement.of(module):
+                replacement.remove()
+        return pipe
+    for feature in setup_of(pipe).features.values():
+        feature.remove(pipe)
+    set_setup(pipe, None)
+    for model in models_of(pipe).values():
+        restore(model)
+    pipe.__class__ = stock_class_of(pipe)
+    return pipe
+
+
+@functools.cache
+def _parallel_class(stock: type) -> type[DiffusionPipeline]:
+    """A subclass of the same name, because Python looks `__call__` up on the class."""
+
+    @functools.wraps(stock.__call__)
+    def __call__(pipe: DiffusionPipeline, *args: Any, **kwargs: Any) -> Any:
+        return call_pipeline(pipe, args, kwargs)
+
+    def __reduce_ex__(pipe: DiffusionPipeline, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """pickle finds a class by its name, which leads to the stock one."""
+        return _new_parallel_pipeline, (stock,), *object.__reduce_ex__(pipe, 2)[2:]
+
+    members = {
+        "__call__": __call__,
+        "__reduce_ex__": __reduce_ex__,
+        "__module__": stock.__module__,
+        "__doc__": stock.__doc__,
+        "_stock_class": stock,
+        "scheduler": FollowedScheduler(),
+        **{name: on_own_device(getattr(stock, name)) for name in OFFLOAD_METHODS},
+    }
+    return type(stock.__name__, (stock,), members)
+
+
+def _new_parallel_pipeline(stock: type) -> DiffusionPipeline:
+    return object.__new__(_parallel_class(stock))
