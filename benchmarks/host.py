@@ -11,6 +11,7 @@ import time
 from functools import partial
 
 import torch
+from diffusers.models.transformers import transformer_z_image
 
 import wrapper
 from benchmarks import contenders, saved, work
@@ -30,14 +31,13 @@ CONFIGS = {
 
 
 def _arguments(family, model, ranks):
-    """One token of each kind for each rank. Z-Image would pad that to 32, and Wan's text is not divided."""
-    count = ranks * (32 if family == "zimage" else 1)
-    return work.forward_arguments(family, model, 1, 1, count, text=1 if family == "wan" else count)
+    """One token of each kind for each rank. Wan's text is not divided."""
+    return work.forward_arguments(family, model, 1, 1, ranks, text=1 if family == "wan" else ranks)
 
 
 def _seconds(model, arguments):
     start = time.thread_time()
-    model(**arguments)
+    model(**arguments, return_dict=False)
     return time.thread_time() - start
 
 
@@ -133,6 +133,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Fake transfers leave whatever was in memory, and denormals are slow.
+    transformer_z_image.SEQ_MULTI_OF = 1  # With tokens padded to 32, its kernels would take real time.
     for family in options.families:
         with fake_ranks(RANKS):
             results = measure(family, options.rounds, with_compiled=not options.uncompiled)

@@ -17,7 +17,6 @@ from pathlib import Path
 from filelock import FileLock
 
 _DEGREES = {"U": "ulysses_degree", "R": "ring_degree", "C": "cfg_degree", "D": "data_parallel_degree"}
-_LONGEST_JOB_SECONDS = 600
 KILLED = "killed"  # the result of a rank whose process has ended
 
 world = None  # in a rank process, what wrapper.initialize returned
@@ -83,7 +82,8 @@ def choose_exchange(exchange):
 
 
 class Ranks:
-    def __init__(self, start_method="spawn"):
+    def __init__(self, start_method="spawn", longest_job_seconds=600):
+        self.longest_job_seconds = longest_job_seconds
         self.context = multiprocessing.get_context(start_method)
         self.references = tempfile.TemporaryDirectory()
         self.workers = []
@@ -124,7 +124,7 @@ class Ranks:
             connection.send((function, args, kwargs, exchange))
         results, failures = {}, []
         while waiting := [connection for connection in connections if connection not in results]:
-            ready = wait(waiting, 5 if failures else _LONGEST_JOB_SECONDS)
+            ready = wait(waiting, 5 if failures else self.longest_job_seconds)
             if not ready:
                 self.close(kill=True)
                 raise AssertionError("Some ranks hang.\n" + "".join(failures[:1]))

@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
 def pool(pytestconfig):
     # Forked ranks share one import of the libraries. CUDA does not survive a fork.
     multiprocessing.set_forkserver_preload(["tests.preloaded"])
-    ranks = Ranks("spawn" if pytestconfig.getoption("--gpu") else "forkserver")
+    ranks = Ranks("spawn" if pytestconfig.getoption("--gpu") else "forkserver", longest_job_seconds=240)
     yield ranks
     ranks.close()
 

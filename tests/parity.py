@@ -96,7 +96,7 @@ def parity(name, calls=({},), wrap=None, **settings):
         for exchange in EXCHANGES:
             with insisting_on(exchange):
                 outcomes.append(outcome(call(name, pipe, **changes), stock))
-            if not setup_of(pipe).report.exchanges:
+            if not any(current_mesh().all_gather_number(len(setup_of(pipe).report.exchanges))):
                 break
     return outcomes
 

@@ -47,7 +47,7 @@ def _last_block(name, fp8=False, **changes):
 SIZES = [
     ("flux", {"max_sequence_length": 8}, (8 + 16) // 2, []),
     ("qwen", embeddings([8], [8]), (8 + 16) // 2, []),
-    ("qwen", embeddings([8, 3], [8, 8]), 2 * (8 + 16) // 2, [2 * 12]),
+    ("qwen", embeddings([8, 8], [8, 3]), 2 * (8 + 16) // 2, [2 * 12]),
     ("wan", {}, 3 * 16 // 2, []),  # Cross-attention adds nothing.
     ("zimage", {}, 2 * (32 + 64) // 2, []),  # Nor does its mask.
 ]

@@ -90,7 +90,8 @@ def _sharing_a_model(name, approximate, exact_first):
     steps = [(wrapper.parallelize, other), (approximate, one)]
     for wrap, pipe in steps if exact_first else reversed(steps):
         wrap(pipe)
-    return [distance(result_of(name, pipe), stock_call(name)[0]) for pipe in (one, other)]
+    changes = {"grid": (9, 3), "num_inference_steps": 4}
+    return [distance(result_of(name, pipe, **changes), stock_call(name, **changes)[0]) for pipe in (one, other)]
 
 
 @pytest.mark.parametrize("layout", ["U1", "U2"])
@@ -201,4 +202,4 @@ def _copies(name, duplicate):
     outcomes = [outcome(call(name, first), stock_call(name))]
     wrapper.restore(first)
     del first
-    return [*outcomes, compare(name, stock, second, output_type="pt")]
+    return [*outcomes, compare(name, stock, second, output_type="latent" if name == "ltx" else "pt")]

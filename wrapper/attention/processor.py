@@ -114,9 +114,7 @@ def parallel_class_for(stock_class: type) -> type[ParallelProcessor]:
     def __call__(self: ParallelProcessor, *args: Any, **kwargs: Any) -> Any:
         return self.run(*args, **kwargs)
 
-    # They ask for the signature in every call, and `inspect` would work it out each time.
-    signature = __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
-    takes_context_first = list(signature.parameters)[3:4] == ["encoder_hidden_states"]
+    takes_context_first = list(inspect.signature(__call__).parameters)[3:4] == ["encoder_hidden_states"]
     members = {"__call__": __call__, "takes_context_first": takes_context_first}
     return type(f"Parallel{stock_class.__name__}", (ParallelProcessor,), members)
 
