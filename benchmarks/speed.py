@@ -101,7 +101,8 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args()
     results = measure_all(options.cases, options.contenders, options.rounds)
-    saved.update(options.link, results)
+    earlier = saved.read(options.link)  # A fraction is paired within its own round, so a peer's still holds.
+    saved.update(options.link, {case: earlier.get(case, {}) | items for case, items in results.items()})
 
 
 if __name__ == "__main__":

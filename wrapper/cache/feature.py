@@ -115,7 +115,7 @@ def disable_cache(pipe: Pipeline) -> Pipeline:
     """Compute every block again.
 
     Args:
-        pipe: DiffusionPipeline pipeline.
+        pipe: Any pipeline.
 
     Returns:
         `pipe`.
