@@ -10,9 +10,7 @@ import wrapper
 from harness import ranks
 from harness.tensors import distance
 from tests.tiny import CASES
-from wrapper.costs import EXCHANGES
 from wrapper.distributed.mesh import current_mesh
-from wrapper.runtime.features import setup_of
 
 TOLERANCE = 1e-5
 
@@ -83,21 +81,19 @@ def compare(name, stock, wrapped, **changes):
     return outcome(call(name, wrapped, **changes), call(name, stock, **changes))
 
 
-def parity(name, calls=({},), wrap=None, **settings):
+def parity(name, calls=({},), wrap=None, exchanges=(), **settings):
     """Compare a wrapped pipeline with the stock one over `calls`, each of which changes the case's arguments.
 
-    Where attention exchanges tensors, each call is made under both schedules.
+    Each call is made under each of `exchanges`, or else under the schedule that the test has drawn.
     """
     pipe = build(name, **settings)
     stock_calls = [stock_call(name, settings or None, **changes) for changes in calls]
     assert (wrap or wrapper.parallelize)(pipe) is pipe
     outcomes = []
     for changes, stock in zip(calls, stock_calls, strict=True):
-        for exchange in EXCHANGES:
+        for exchange in exchanges or [current_mesh().whole.exchange]:
             with insisting_on(exchange):
                 outcomes.append(outcome(call(name, pipe, **changes), stock))
-            if not any(current_mesh().all_gather_number(len(setup_of(pipe).report.exchanges))):
-                break
     return outcomes
 
 

@@ -12,6 +12,7 @@ from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor, nn
 from torch.distributed.distributed_c10d import AllToAllOptions
 from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["AllToAllOptions", "process_group_named", "tree_leaves", "tree_map", "tree_map_only"]
@@ -22,6 +23,8 @@ functional_collectives = torch.ops._c10d_functional
 COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` puts in front of the hooks and the forward
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 LORA_SWITCHES = frozenset({"_active_adapter", "_disable_adapters"})  # of peft's layers
+
+INTERRUPT = "_interrupt"  # of a pipeline, which users set to stop its loop
 
 # The names of diffusers' hooks that only move weights.
 OFFLOAD_HOOKS = frozenset({"group_offloading", "lazy_prefetch_group_offloading", "layer_execution_tracker"})
@@ -78,6 +81,22 @@ def forward_slots(module: nn.Module) -> list[tuple[object, str]]:
     return slots
 
 
+def torch_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def function_modes() -> list[torch.overrides.TorchFunctionMode]:
+    """Those that are active on this thread, apart from the one behind `torch.set_default_device`."""
+    if not torch._C._len_torch_function_stack():
+        return []
+    return [mode for mode in torch.overrides._get_current_function_mode_stack() if not isinstance(mode, DeviceContext)]
+
+
+def is_learning_to_prefetch(model: nn.Module) -> bool:
+    """Group offloading with streams learns the order of the layers from the model's first forward."""
+    return "lazy_prefetch_group_offloading" in diffusers_hooks(model)
+
+
 def is_offloaded(model: nn.Module) -> bool:
     return _is_group_offload_enabled(model) or any(hasattr(module, "_hf_hook") for module in model.modules())
 
@@ -111,3 +130,11 @@ def is_attention_processor(value: object) -> bool:
 def has_context_parallelism(processor: object) -> bool:
     """Whether diffusers' own `enable_parallelism` has been applied."""
     return getattr(processor, "_parallel_config", None) is not None
+
+
+def release_xfusers_groups() -> None:
+    """xfuser and yunchang keep these after they have been destroyed, and with them their sockets and threads."""
+    from xfuser.core.distributed import parallel_state
+    from yunchang.globals import PROCESS_GROUP
+
+    parallel_state._DIT = PROCESS_GROUP.ULYSSES_PG = PROCESS_GROUP.RING_PG = None

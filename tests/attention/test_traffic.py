@@ -149,11 +149,16 @@ def _backends(how):
     return results
 
 
-@pytest.mark.parametrize("can_flash", [True, False])
-def test_the_gpu_kernels_are_called_with_shapes_that_torch_accepts(can_flash):
+@pytest.mark.parametrize("kernel", ["cudnn", "flash", "efficient"])
+def test_the_gpu_kernels_are_called_with_shapes_that_torch_accepts(kernel):
     """On the meta device, which checks the operators' signatures and shapes and computes nothing."""
     query, key = (noise(2, tokens, 3, 8).bfloat16().to("meta") for tokens in (5, 7))
-    mask = None if can_flash else torch.ones(2, 1, 1, 7, dtype=torch.bool, device="meta")
-    with patch.object(torch.backends.cuda, "can_use_flash_attention", return_value=can_flash):
+    mask = None if kernel != "efficient" else torch.ones(2, 1, 1, 7, dtype=torch.bool, device="meta")
+    with (
+        patch.object(torch.backends.cuda, "can_use_cudnn_attention", return_value=kernel == "cudnn"),
+        patch.object(torch.backends.cuda, "can_use_flash_attention", return_value=kernel != "efficient"),
+        Traffic() as traffic,
+    ):
         output, log_sum = kernels.merge(*[kernels.attend_partly(query, key, key, mask, None)] * 2)
+    assert f"_scaled_dot_product_{kernel}_attention" in traffic.operators
     assert (output.shape, log_sum.shape, output.dtype) == ((2, 5, 3, 8), (2, 5, 3, 1), torch.float32)

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,11 +18,13 @@ import torch
 from safetensors.torch import save_file
 
 import wrapper
+from harness.tensors import distance
 from tests.runtime.test_changes import _lora_weights
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
-from wrapper.cli import media, options, prompts, records
+from wrapper.cli import media, options, prompts, records, verify
+from wrapper.cli.generate import _Progress
 from wrapper.cli.main import main
 from wrapper.cli.runner import Runner
 
@@ -263,3 +266,33 @@ def _described(*words):
     runner.divide()
     runner.call(rows[0])
     return wrapper.describe(runner.pipe)
+
+
+def test_a_replica_in_its_warm_up_calls_is_not_taken_for_stopped(ranks, saved, tmp_path):
+    words = [*saved("flux"), "--prompt", "a", "b", "--data_parallel_degree", 2, "--warmup_calls", 3]
+    assert ranks.run_uninitialised(2, _second_replica_is_slow, *words, "--output_directory", tmp_path) == [0, 0]
+
+
+def _second_replica_is_slow(*words):
+    stock_call, collect = Runner.call, _Progress.collect
+
+    def slow_call(runner, *args):
+        time.sleep(0.6 * runner.world.replica)
+        return stock_call(runner, *args)
+
+    with (
+        patch.object(Runner, "call", slow_call),
+        patch.object(_Progress, "collect", lambda progress, timings, _: collect(progress, timings, 1.5)),
+    ):
+        return command(*words)[0]
+
+
+def test_verify_rounds_a_large_output_in_place_and_in_pieces():
+    pipe = CASES["flux"].build()
+    layer, inputs = pipe.transformer.proj_out, torch.ones(4096, pipe.transformer.proj_out.in_features)
+    with torch.no_grad(), patch.object(verify, "_NUDGED_AT_ONCE", 1000), patch("torch.rand", wraps=torch.rand) as rand:
+        stock = layer(inputs)
+        with verify._rounding_differently(pipe, torch.device("cpu")):
+            rounded = layer(inputs)
+    assert max(item.args[0].numel() for item in rand.call_args_list) == 1000
+    assert 0 < distance(rounded, stock) < torch.finfo(torch.float32).eps

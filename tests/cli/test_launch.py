@@ -46,6 +46,7 @@ def test_two_nodes_give_the_result_of_one_rank(ranks, saved, start, tmp_path):  
         ("Ctrl-C", 130, "Finished results are kept"),
         pytest.param("SIGTERM", 143, "Finished results are kept", marks=pytest.mark.exhaustive),
         pytest.param("a killed rank", 1, "was ended by SIGKILL", marks=pytest.mark.exhaustive),
+        ("a frozen rank", 1, "dit-wrapper: Rank 1 stopped answering"),
     ],
 )
 def test_stopping_ends_every_rank_and_keeps_what_is_finished(saved, start, stop, status, expected, tmp_path):  # noqa: F811
@@ -55,12 +56,23 @@ def test_stopping_ends_every_rank_and_keeps_what_is_finished(saved, start, stop,
     children = psutil.Process(process.pid).children(recursive=True)
     if stop == "a killed rank":
         children[-1].kill()
+    elif stop == "a frozen rank":
+        next(child for child in children if child.environ()["RANK"] == "1").suspend()
     else:
         os.killpg(process.pid, signal.SIGINT if stop == "Ctrl-C" else signal.SIGTERM)
-    screen = process.communicate(timeout=60)[0]
-    assert process.returncode == status and expected in screen and screen.count("Traceback") <= 1, screen
+    screen = process.communicate(timeout=25)[0]  # Less than torchrun would wait for a rank that does not end.
+    assert process.returncode == status and expected in screen and "Traceback" not in screen, screen
     assert len(children) == 2 and not any(child.is_running() for child in children)
     assert {PIL.Image.open(path).convert("RGB").size for path in tmp_path.iterdir()} == {(48, 80)}
+
+
+def test_killing_the_command_ends_ranks_that_are_still_importing(saved, start, tmp_path):  # noqa: F811
+    process = start(*saved("flux"), "--prompt", "a", "--ulysses_degree", 2, "--output_directory", tmp_path)
+    while len(children := psutil.Process(process.pid).children()) < 2:
+        time.sleep(0.05)
+    process.kill()
+    process.communicate(timeout=5)  # The ranks hold its output open, and would still be importing.
+    assert len(children) == 2 and not list(tmp_path.iterdir())
 
 
 def test_an_error_on_every_rank_is_shown_once(saved, start, tmp_path):  # noqa: F811

@@ -1,8 +1,11 @@
 """When something goes wrong on one rank, every rank says what."""
 
+import ctypes
 import os
 import signal
+import threading
 import time
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -13,6 +16,8 @@ from harness import ranks as rank_process
 from harness.ranks import KILLED, degrees
 from tests.parity import assert_exact, build, call, compare, error_of, outcome
 from tests.tiny.parts import other_picture
+from wrapper.distributed import faults, heartbeats
+from wrapper.distributed.mesh import current_mesh
 
 DIFFERENCES = {
     "height": {"height": 32},
@@ -77,6 +82,7 @@ def test_when_one_rank_raises_its_replica_hears_why(ranks, grid, where):
         assert "out of step" in second and "wrapper.shutdown() and wrapper.initialize()" in second
 
 
+@patch.object(faults, "GRACE_SECONDS", 1)
 def _one_raises(layout, where):
     pipe, stock = _start(layout, timeout=3600)
     messages, hooks = [], []
@@ -106,17 +112,96 @@ def _all_raise():
     return error_of(call, "wan", pipe, callback_on_step_end=_run_out_of_memory), compare("wan", build("wan"), pipe)
 
 
-def test_a_stalled_rank_is_named(ranks):
-    for message in ranks.run_uninitialised(3, _one_stops, "stall"):
-        assert "Rank 2 stopped answering" in message
+@pytest.mark.parametrize(
+    ("how", "expected"),
+    [
+        ("late", "Rank 2 is alive, but has not made this call within the timeout of 1 s"),
+        ("slow", "Rank 2 is alive and in this call, but has not gone on within the timeout of 1 s"),
+    ],
+)
+def test_a_rank_that_is_alive_is_waited_for_until_our_deadline(ranks, how, expected):
+    """The backend would wait for an hour, as NCCL is told to wait longer than we do."""
+    for message in ranks.run_uninitialised(3, _one_dawdles, how):
+        assert expected in message
+
+
+def _one_dawdles(how):
+    pipe, _ = _start("U3", timeout=3600)
+    monitor = current_mesh().monitor
+    monitor.timeout = 1
+
+    def dawdle():
+        while not any(status["fault"] for status in monitor._heartbeats.statuses().values()):
+            time.sleep(0.05)
+
+    if how == "late" and dist.get_rank() == 2:
+        dawdle()
+    return error_of(call, "wan", pipe, **_on_rank(2, 0, dawdle))
+
+
+def test_the_backends_own_timeout_names_the_late_rank_too(ranks):
+    assert "Rank 1 is alive, but has not made this call" in ranks.run_uninitialised(2, _never_calls)[0]
+
+
+def _never_calls():
+    pipe, _ = _start("U2", timeout=0.5)
+    current_mesh().monitor.timeout = 3600
+    return error_of(call, "wan", pipe) if dist.get_rank() == 0 else None
+
+
+def test_a_rank_that_works_alone_for_long_is_not_taken_for_dead(ranks):
+    assert_exact(ranks.run_uninitialised(2, _holds_the_lock))
+
+
+def _holds_the_lock():
+    pipe, stock = _start("U2", timeout=60)
+    with patch.object(heartbeats, "_SILENCE_ON_THIS_HOST", 0.4):
+        if dist.get_rank() == 1:
+            ctypes.PyDLL(None).usleep(1_200_000)  # It keeps Python's lock, so that no heart beats.
+        return [outcome(call("wan", pipe), stock)]
 
 
 def test_a_killed_rank_is_named(ranks):
-    *survivors, victim = ranks.run_uninitialised(3, _one_stops, "kill")
+    *survivors, victim = ranks.run_uninitialised(3, _one_stops, signal.SIGKILL)
     assert victim == KILLED and all("Rank 2 stopped answering" in message for message in survivors)
 
 
-def _one_stops(how):
-    pipe, _ = _start("U3", timeout=2)
-    action = (lambda: time.sleep(8)) if how == "stall" else lambda: os.kill(os.getpid(), signal.SIGKILL)
-    return error_of(call, "wan", pipe, **_on_rank(2, 0, action))
+@pytest.mark.parametrize("is_far", [False, True], ids=["on this host", "on another"])
+def test_a_frozen_rank_is_named_whatever_the_timeout(ranks, is_far):
+    """Its connections stay open, so that only the heartbeats can tell, as with any death under NCCL."""
+    for message in ranks.run_uninitialised(3, _one_stops, signal.SIGSTOP, is_far):
+        assert "Rank 2 stopped answering" in message
+
+
+def _one_stops(how, is_far=False):
+    find = (lambda *_: None) if is_far else heartbeats._process_on_this_host
+    with patch.multiple(heartbeats, _SILENCE_ON_THIS_HOST=1, _SILENCE_ON_ANOTHER_HOST=2, _process_on_this_host=find):
+        pipe, _ = _start("U3", timeout=3600)
+        victim = current_mesh().all_gather_number(os.getpid())[2]
+        message = error_of(call, "wan", pipe, **_on_rank(2, 0, lambda: os.kill(victim, how)))
+    if how == signal.SIGSTOP:
+        os.kill(victim, signal.SIGCONT)
+    return message
+
+
+def test_a_backends_error_keeps_its_cause(ranks):
+    own, other = ranks.run_uninitialised(2, _backend_fails)
+    assert own == "NCCL error: unhandled system error" and f"Rank 0 failed with DistBackendError: {own}" in other
+
+
+def _backend_fails():
+    def fail():
+        raise dist.DistBackendError("NCCL error: unhandled system error")
+
+    pipe, _ = _start("U2", timeout=3600)
+    with patch.object(faults, "GRACE_SECONDS", 0.5):
+        return error_of(call, "wan", pipe, **_on_rank(0, 0, fail))
+
+
+def test_gloo_is_cut_first_and_the_other_groups_are_aborted_together():
+    events, all_aborting = [], threading.Barrier(2, timeout=30)
+    gloo = Mock(**{"size.return_value": 2, "rank.return_value": 0})
+    gloo.recv.side_effect = lambda *_: events.append("cut") or Mock()
+    first, second = (Mock(abort=lambda: events.append(all_aborting.wait() in (0, 1))) for _ in range(2))
+    faults.cut_groups([first, gloo, second], ["nccl", "gloo", "nccl"])
+    assert events == ["cut", True, True]

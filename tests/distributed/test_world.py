@@ -1,15 +1,23 @@
 """The ways to start: wrapper.initialize, and xfuser's own two."""
 
+import atexit
+import gc
 import os
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 import wrapper
 from harness import ranks as rank_process
-from tests.parity import assert_exact, build, call, error_of, outcome
+from tests.parity import assert_exact, build, call, error_of, outcome, result_of
 from tests.tiny import CASES
+from wrapper.compat import collectives_started, process_group_named
+from wrapper.distributed import cards, world
 from wrapper.distributed.mesh import current_mesh
 
 
@@ -147,3 +155,110 @@ def _links():
         wrapper.initialize(cfg_degree=2, **arguments)
         exchanges.append(current_mesh().branch.exchange)
     return (current_mesh().whole.link, current_mesh().branch.link), exchanges
+
+
+@pytest.mark.parametrize("rounds", [4, pytest.param(50, marks=pytest.mark.exhaustive)])
+def test_starting_again_and_again_leaks_no_descriptor_and_no_thread(ranks, rounds):
+    for first, last in ranks.run_uninitialised(2, _restarts, rounds):
+        assert last == first
+
+
+def _restarts(rounds):
+    counts = []
+    for index in range(1 + rounds):
+        wrapper.initialize(**{"cfg_degree": 2} if index % 2 else {}, timeout=100 + index)
+        result_of("wan", wrapper.parallelize(build("wan")), num_inference_steps=1)
+        wrapper.shutdown()
+        if index in (0, rounds):
+            gc.collect()
+            # The first rank also serves the store, whose clients may not all have gone yet.
+            served = [
+                item for item in psutil.Process().net_connections() if item.laddr.port == int(os.environ["MASTER_PORT"])
+            ]
+            counts.append((psutil.Process().num_fds() - len(served), psutil.Process().num_threads()))
+    return counts
+
+
+def test_every_group_has_been_used_when_initialize_returns(ranks):
+    assert all(min(counts) > 0 and len(counts) == 5 for counts in ranks.run_uninitialised(4, _first_collectives))
+
+
+def _first_collectives():
+    counts = []
+    for degrees in ({"ulysses_degree": 2, "ring_degree": 2}, {"cfg_degree": 2}):
+        wrapper.initialize(**degrees)
+        mesh = current_mesh()
+        groups = (
+            [mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring]
+            if mesh.cfg.size == 1
+            else [mesh.cfg, mesh.whole.ranks]
+        )
+        counts += [collectives_started(process_group_named(group.name)) for group in groups]
+        wrapper.shutdown()
+    return counts
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_nccl_is_told_to_wait_longer_than_we_do(ranks, layout):
+    assert ranks.run(layout, _nccl_timeouts) == [({360}, 300)] * 2
+
+
+def _nccl_timeouts():
+    with patch.object(dist, "get_backend", return_value="nccl"), patch.object(dist.ProcessGroup, "set_timeout") as told:
+        world._set_timeouts(current_mesh(), 300)
+    return {item.args[0].total_seconds() for item in told.call_args_list}, current_mesh().monitor.timeout
+
+
+def test_on_cards_graphs_are_freed_and_finished_before_the_groups_are_destroyed(ranks):
+    assert ranks.run_uninitialised(1, _order_of_shutdown) == [["reset", "collect", "synchronize", "destroy"]]
+
+
+def _order_of_shutdown():
+    wrapper.initialize()
+    steps = Mock()
+    steps.destroy.side_effect = dist.destroy_process_group
+    with (
+        patch.multiple(torch.cuda, is_initialized=lambda: True, synchronize=steps.synchronize),
+        patch.object(torch.compiler, "reset", steps.reset),
+        patch.object(gc, "collect", steps.collect),
+        patch.object(dist, "destroy_process_group", steps.destroy),
+    ):
+        wrapper.shutdown()
+    return list(dict.fromkeys(name for name, *_ in steps.mock_calls))
+
+
+def test_cards_that_the_driver_cannot_run_are_not_passed_over():
+    with patch.multiple(torch.cuda, device_count=lambda: 2, is_available=lambda: False):
+        assert "driver is too old" in error_of(cards.claim_device)
+
+
+@pytest.mark.parametrize("other", ["GPU-a", "GPU-b"])
+def test_ranks_may_each_see_one_card_but_may_not_share_it(monkeypatch, other):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")  # As under torchrun's --virtual-local-rank.
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    store = dist.HashStore()
+    store.set("card/1", other)
+    one_card = {"device_count": lambda: 1, "is_available": lambda: True, "set_device": Mock()}
+    with patch.multiple(torch.cuda, **one_card, get_device_properties=lambda _: SimpleNamespace(uuid="GPU-a")):
+        device = cards.claim_device()
+        assert device == torch.device("cuda", 0)
+        if other == "GPU-a":
+            assert "2 ranks were started on only 1 GPUs" in error_of(cards.refuse_shared_cards, device, store, 0, 2)
+        else:
+            cards.refuse_shared_cards(device, store, 0, 2)
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_script_need_not_call_shutdown(ranks, has_failed):
+    assert ranks.run_uninitialised(2, _at_exit, has_failed) == [(True, False)] * 2
+
+
+def _at_exit(has_failed):
+    with patch.object(atexit, "register") as register:
+        wrapper.initialize()
+    was_initialised = dist.is_initialized()
+    dist.barrier()
+    with patch.dict(vars(sys), {"last_value": ValueError()} if has_failed else {}):
+        for item in reversed(register.call_args_list):
+            item.args[0]()
+    return was_initialised, dist.is_initialized()

@@ -11,6 +11,7 @@ from harness.ranks import replica_size
 from harness.tensors import distance, randomise_zeros
 from tests.layouts import LAYOUTS, some_of
 from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, forward_arguments, outcome, stock_call
+from tests.runtime.test_changes import _lora_weights
 from tests.tiny import CASES, FAMILIES, unets
 from wrapper.runtime import adapter
 
@@ -118,6 +119,43 @@ def _lora(before, folder):
     reloaded, held = build("flux"), share_held(pipe.transformer)
     reloaded.transformer = type(pipe.transformer).from_pretrained(folder / "transformer").to(pipe.device)
     return [*outcomes, compare("flux", stock, reloaded), compare("flux", stock, sharded(pipe))], refusals, held
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_lora_can_be_hot_swapped(ranks, layout):
+    for first, swapped, effect in ranks.run(layout, _hot_swap):
+        assert max(first, swapped) < TOLERANCE < effect / 100
+
+
+def _hot_swap():
+    def results(wrap):
+        pipe = build("flux")
+        pipe.enable_lora_hotswap(target_rank=4)
+        pipe.load_lora_weights(_lora_weights("flux", 0), adapter_name="a")
+        first = call("flux", wrap(pipe))[0]
+        pipe.load_lora_weights(_lora_weights("flux", 1000), adapter_name="a", hotswap=True)
+        return first, call("flux", pipe)[0]
+
+    stock = results(lambda pipe: pipe)
+    return *map(distance, results(sharded), stock), distance(*stock)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_shards_that_one_rank_has_changed_are_noticed(ranks, layout):
+    for before, after, recovered in ranks.run(layout, _changed_on_one_rank):
+        assert "to_q.weight" in before and "rank 0 has changed its shards" in after
+        assert_exact([[recovered]])
+
+
+def _changed_on_one_rank():
+    def scale(pipe, rank=None):
+        if rank in (None, rank_process.world.rank):
+            pipe.transformer.blocks[1].attn1.to_q.weight.data *= 1.1
+        return pipe
+
+    before = error_of(call, "wan", sharded(scale(build("wan"), 0)))
+    pipe = scale(sharded(build("wan")), 0)
+    return before, error_of(call, "wan", pipe), compare("wan", scale(build("wan")), scale(pipe, 1))
 
 
 @pytest.mark.parametrize("layout", ["U2"])

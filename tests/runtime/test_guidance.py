@@ -7,6 +7,7 @@ import diffusers
 import pytest
 import torch
 from diffusers.callbacks import PipelineCallback
+from diffusers.hooks import HookRegistry, ModelHook
 
 import wrapper
 from harness.tensors import distance, noise
@@ -89,18 +90,73 @@ class Inherits(diffusers.WanPipeline):
     pass
 
 
+class PassesOn(diffusers.WanPipeline):
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs | {"guidance_scale": 2.5})
+
+
+class PassesOnTwice(PassesOn):
+    def __call__(self, prompt, **kwargs):
+        return super().__call__(prompt + "!", **kwargs)
+
+
+class NamesItsBase(diffusers.WanPipeline):
+    def __call__(self, *args, **kwargs):
+        return diffusers.WanPipeline.__call__(self, *args, **kwargs)
+
+
 @pytest.mark.parametrize("layout", ["C2", "C2xU2"])
-@pytest.mark.parametrize("subclass", [OwnLoop, Inherits])
+@pytest.mark.parametrize("subclass", [OwnLoop, Inherits, PassesOn, PassesOnTwice, NamesItsBase])
 def test_pipeline_subclasses(ranks, layout, subclass):
     results = ranks.run(layout, _subclass, subclass)
     assert_exact(results, layout)
-    assert results[0][0].passes == (0.5 if subclass is Inherits else 1)
+    assert results[0][0].passes == (1 if subclass in (OwnLoop, NamesItsBase) else 0.5)
 
 
 def _subclass(subclass):
     stock, wrapped = build("wan"), build("wan")
     stock.__class__ = wrapped.__class__ = subclass
     return [compare("wan", stock, wrapper.parallelize(wrapped))]
+
+
+@pytest.mark.parametrize("layout", ["C2"])
+@pytest.mark.parametrize("subclass", [PassesOn, NamesItsBase])
+def test_a_subclass_with_the_parallel_vae_and_a_preview_on_one_rank(ranks, layout, subclass):
+    assert_exact(ranks.run(layout, _subclass_with_preview, subclass))
+
+
+def _subclass_with_preview(subclass):
+    def preview(pipe, step, timestep, tensors):
+        pipe.vae.decode(tensors["latents"])
+        return tensors
+
+    stock, wrapped = build("wan"), build("wan")
+    stock.__class__ = wrapped.__class__ = subclass
+    wrapper.parallelize_vae(wrapper.parallelize(wrapped))
+    callback = preview if torch.distributed.get_rank() == 0 else None
+    return [compare("wan", stock, wrapped, callback_on_step_end=callback, output_type="pt", num_frames=1)]
+
+
+class LearnsFromTheFirstForward(ModelHook):
+    """As group offloading does when it has streams, which need a card."""
+
+    def post_forward(self, module, output):
+        module.first_forward_was_real = bool(output[0].isfinite().all())
+        module._diffusers_hook.remove_hook("lazy_prefetch_group_offloading")
+        return output
+
+
+@pytest.mark.parametrize("layout", ["C2"])
+def test_no_rank_passes_by_the_forward_from_which_offloading_learns(ranks, layout):
+    for wrapped, has_learnt in ranks.run(layout, _learning):
+        assert has_learnt and wrapped.distance < TOLERANCE and wrapped.passes == 0.75
+
+
+def _learning():
+    pipe = wrapper.parallelize(build("wan"))
+    registry = HookRegistry.check_if_exists_or_initialize(pipe.transformer)
+    registry.register_hook(LearnsFromTheFirstForward(), "lazy_prefetch_group_offloading")
+    return compare("wan", build("wan"), pipe), pipe.transformer.first_forward_was_real
 
 
 @pytest.mark.parametrize("layout", ["C2"])

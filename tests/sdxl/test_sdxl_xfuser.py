@@ -10,7 +10,7 @@ from harness.tensors import distance, noise, randomise_zeros
 from tests.layouts import LAYOUTS, some_of
 from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, outcome, parity, stock_call
 from tests.tiny import unets
-from tests.tiny.parts import WIDTH
+from tests.tiny.parts import WIDTH, picture
 from wrapper.sdxl.sdxl_xfuser import parallelize_unet
 
 TALL = {"grid": (24, 2)}  # 48 latent rows, which every rank count here divides at every level
@@ -192,3 +192,57 @@ def _refusals():
     perturbed = parallelize_unet(diffusers.StableDiffusionPAGPipeline.from_pipe(build("sd")))
     messages["PAG"] = error_of(perturbed, "a cat", height=64, width=64, num_inference_steps=1, pag_scale=2.0)
     return messages, adapted
+
+
+def _with_unet(**changes):
+    pipe = build("sd")
+    torch.manual_seed(0)
+    pipe.unet = diffusers.UNet2DConditionModel.from_config({**pipe.unet.config, "_use_default_values": [], **changes})
+    return pipe.to(rank_process.world.device)
+
+
+# The latent upscaler has the first kind.
+UNKNOWN = {
+    "KDownBlock2D": {
+        "down_block_types": ("KDownBlock2D", "KCrossAttnDownBlock2D", "KCrossAttnDownBlock2D"),
+        "up_block_types": ("KCrossAttnUpBlock2D", "KCrossAttnUpBlock2D", "KUpBlock2D"),
+        "block_out_channels": (32, 32, 32),
+        "mid_block_type": None,
+    },
+    "ResnetDownsampleBlock2D": {"down_block_types": ("ResnetDownsampleBlock2D", *["CrossAttnDownBlock2D"] * 2)},
+    "GatedSelfAttentionDense": {"attention_type": "gated"},
+}
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_only_known_layers_and_arguments_are_cut_into_bands(ranks, layout):
+    for messages, exact in ranks.run(layout, _other_unets):
+        assert_exact([exact], layout)
+        assert all(expected in message for expected, message in messages.items()), messages
+
+
+def _other_unets():
+    def refusal(pipe, **changes):
+        return error_of(lambda: call("sd", parallelize_unet(pipe), **TALL, **changes))
+
+    messages = {name: refusal(_with_unet(**changes)) for name, changes in UNKNOWN.items()}
+    messages["cross_attention_kwargs"] = refusal(build("sd"), cross_attention_kwargs={"regions": noise(1, 96)})
+    injected = build("sd")
+    injected.unet.mid_block.resnets[0].nonlinearity = torch.nn.AvgPool2d(3, 1, 1)
+    messages["AvgPool2d at mid_block.resnets.0.nonlinearity"] = refusal(injected)
+
+    def with_adapter(kind, channels):
+        torch.manual_seed(0)
+        adapter = diffusers.T2IAdapter(channels=channels, num_res_blocks=1, adapter_type=kind)
+        pipe = diffusers.StableDiffusionAdapterPipeline.from_pipe(build("sd"), adapter=adapter)
+        pipe.set_progress_bar_config(disable=True)
+        return pipe.to(rank_process.world.device)
+
+    image = {"image": picture(384, 32)}
+    messages["T2I adapter"] = refusal(with_adapter("light_adapter", [8, 16, 16]), **image)
+    adapted = [with_adapter("full_adapter", [8, 16, 16]) for _ in range(2)]
+    upscaler = [_with_unet(only_cross_attention=(False, True, False)) for _ in range(2)]  # as the x4 upscaler's is
+    return messages, [
+        compare("sd", adapted[0], parallelize_unet(adapted[1]), **TALL, **image),
+        compare("sd", upscaler[0], parallelize_unet(upscaler[1]), **TALL),
+    ]

@@ -12,10 +12,12 @@ from wrapper.attention.overlapped import OverlappedAttention
 from wrapper.attention.packed import attend_packed
 from wrapper.attention.parallel import parallel_attention
 from wrapper.attention.schedule import make_schedule
+from wrapper.compat import function_modes
 from wrapper.distributed.collectives import needs_gradient
 from wrapper.distributed.layout import Layout
 from wrapper.distributed.segments import Tokens
 from wrapper.errors import UnsupportedError
+from wrapper.reports import note_fallback
 
 
 @dataclass
@@ -47,6 +49,8 @@ class AttentionCall:
             )
         query, key, value = as_autocast_would(self.query, self.key, self.value)
         mask, grid, fp8 = self.mask, self.layout.grid, self.layout.options.fp8
+        if function_modes():
+            return self._attend_whole(query, key, value, queries or keys, keys)
         if key_tokens.whole:  # Every rank has every key, so there is nothing to send.
             if mask is not None and mask.shape[2] == query_tokens.length:
                 mask = query_tokens.take_held(mask, 2, grid.ranks.rank)
@@ -62,6 +66,17 @@ class AttentionCall:
         schedule = make_schedule(grid, query_tokens, key_tokens, value.shape[2], "packed")
         return attend_packed(schedule, query, key, value, mask, self.scale, self.backend)
 
+    def _attend_whole(
+        self, query: Tensor, key: Tensor, value: Tensor, queries: tuple[str, ...], keys: tuple[str, ...]
+    ) -> Tensor:
+        """A torch function mode may do anything to attention, so it must see the call that one rank would make."""
+        note_modes()
+        layout, mask = self.layout, self.mask
+        if mask is not None and mask.shape[3] != layout.tokens(keys).length:
+            mask = layout.gather(mask.transpose(2, 3), *keys, dim=2).transpose(2, 3)
+        whole = layout.gather(query, *queries), layout.gather(key, *keys), layout.gather(value, *keys)
+        return layout.split(kernels.attend(*whole, mask, self.scale, self.backend), *queries)
+
     def _tokens(self, kind: str, tensor: Tensor, names: tuple[str, ...]) -> Tokens:
         tokens, held = self.layout.shard(names)
         if tensor.shape[1] != held:
@@ -71,6 +86,12 @@ class AttentionCall:
             )
             raise self.layout.mismatch(finding, names)
         return tokens
+
+
+def note_modes() -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        names = ", ".join(type(mode).__name__ for mode in function_modes())
+        note_fallback(f"Attention within {names} is computed whole on each rank, so that the mode sees all of it.")
 
 
 def as_autocast_would(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from wrapper.attention.overlapped import OverlappedAttention
 from wrapper.attention.parallel import required_exchange
 from wrapper.attention.schedule import choose_schedule
+from wrapper.compat import function_modes
 from wrapper.distributed.layout import Layout
 from wrapper.distributed.segments import join
 from wrapper.reports import note_exchange, note_fallback
@@ -19,7 +20,7 @@ def send_values_early(
 ) -> tuple[Attention, OverlappedAttention | None]:
     """What the processor should take for `attn`, and the attention that has begun, if the schedule is overlapped."""
     tokens, held = layout.shard(segments)
-    if tokens.whole or torch.is_grad_enabled():
+    if tokens.whole or torch.is_grad_enabled() or function_modes():
         return attn, None
     # The values are not there yet, and are taken to be as large as their input. That decides speed and nothing else.
     vector_bytes = hidden_states.shape[0] * hidden_states.shape[-1] * hidden_states.itemsize // attn.heads

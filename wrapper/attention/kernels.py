@@ -68,6 +68,11 @@ def _gpu_kernel(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     request = torch.backends.cuda.SDPAParams(query, key, value, attn_mask, 0.0, False, False)
+    if attn_mask is None and torch.backends.cuda.can_use_cudnn_attention(request):  # The fastest on Hopper.
+        output, log_sum, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            query, key, value, None, compute_log_sumexp=True, scale=scale
+        )
+        return output, log_sum.reshape(query.shape[:3])  # It has a fourth axis of length 1.
     if query.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(request):
         return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
     bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])

@@ -11,9 +11,14 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import handle_torch_function
+
+from wrapper.compat import function_modes
 
 Site = tuple[dict[str, Any], str, Callable[..., Tensor]]  # a namespace, a name in it, and its stand-in
 # Takes query, key, value, mask, scale, backend, the call as it was written, and any option that we cannot divide.
@@ -25,6 +30,7 @@ class _Receiver(threading.local):
 
     def __init__(self) -> None:
         self.answer: Answer | None = None
+        self.has_stand_ins = False  # whether it is this thread that has put them in place
 
 
 receiver = _Receiver()
@@ -70,7 +76,8 @@ def _torch_stand_in(
 ) -> Tensor:
     def stock() -> Tensor:
         arguments = (attn_mask, dropout_p, is_causal)
-        return scaled_dot_product_attention(query, key, value, *arguments, scale=scale, enable_gqa=enable_gqa)
+        function = _seen_by_modes if function_modes() else scaled_dot_product_attention
+        return function(query, key, value, *arguments, scale=scale, enable_gqa=enable_gqa)
 
     if receiver.answer is None:
         return stock()
@@ -78,6 +85,20 @@ def _torch_stand_in(
     tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # torch puts heads before tokens.
     output = receiver.answer(*tensors, attn_mask, scale, "native", lambda: stock().transpose(1, 2), refused)
     return output.transpose(1, 2)
+
+
+def _seen_by_modes(*args: Any, **kwargs: Any) -> Tensor:
+    """torch's attention, for function modes, which know it by what torch's own name for it points at."""
+    named = functional.scaled_dot_product_attention
+    if named is scaled_dot_product_attention:
+        return named(*args, **kwargs)
+    if torch.compiler.is_dynamo_compiling() or not receiver.has_stand_ins:
+        return handle_torch_function(named, args[:3], *args, **kwargs)
+    functional.scaled_dot_product_attention = scaled_dot_product_attention
+    try:
+        return scaled_dot_product_attention(*args, **kwargs)
+    finally:
+        functional.scaled_dot_product_attention = named
 
 
 def _unsupported(shares_keys: bool, dropout_p: float, is_causal: bool, kernel_options: dict[str, Any] | None) -> str:

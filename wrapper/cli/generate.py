@@ -35,9 +35,11 @@ def run(options: Namespace, prompts: list[Prompt]) -> None:
         progress, timings = _Progress(len(jobs), world), {}
         own_jobs = jobs[world.replica :: world.replicas]
         for _, prompt in own_jobs[:1] * options.warmup_calls:
-            runner.call(prompt)
+            runner.call(prompt, progress.after_spare_step)
         for stem, prompt in own_jobs:
-            timings[stem] = [runner.call(prompt)[1] for _ in range(options.num_iterations - 1)]
+            timings[stem] = [
+                runner.call(prompt, progress.after_spare_step)[1] for _ in range(options.num_iterations - 1)
+            ]
             results, seconds = runner.call(prompt, progress.after_step)
             timings[stem].append(seconds)
             if world.should_save:
@@ -93,6 +95,14 @@ class _Progress:
         self._report(_PARTS * (step + 1) // (len(pipe.scheduler.timesteps) + 1))  # The last part is for decoding.
         return tensors
 
+    def after_spare_step(
+        self, pipe: DiffusionPipeline, step: int, timestep: Tensor, tensors: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """A step of a warm-up or of a repeated call brings no result nearer, but shows that this replica is at work."""
+        if self.world.should_save:
+            self.store.add("spare steps", 1)
+        return tensors
+
     def after_result(self) -> None:
         self._report(_PARTS)
         self.reported = 0
@@ -104,9 +114,10 @@ class _Progress:
             self.store.set(keys[self.world.replica], json.dumps(timings))
         if self.world.rank > 0:
             return {}
-        last_change = time.monotonic()
+        last_work, last_change = None, time.monotonic()
         while not self.store.check(keys):
-            last_change = time.monotonic() if self._report(0) else last_change
+            if (work := (self._report(0), self.store.add("spare steps", 0))) != last_work:
+                last_work, last_change = work, time.monotonic()
             if time.monotonic() > last_change + timeout:
                 raise RankTimeoutError("Another replica has stopped. Run the same command again to make the rest.")
             time.sleep(0.1)
@@ -114,11 +125,9 @@ class _Progress:
         self.bar.close()
         return {stem: seconds for key in keys for stem, seconds in json.loads(self.store.get(key)).items()}
 
-    def _report(self, parts: int) -> bool:
-        """Say how far this replica is with its result. Returns whether the run has moved."""
-        if not self.world.should_save:
-            return False
-        done, self.reported = self.store.add("parts", parts - self.reported) / _PARTS, parts
-        has_moved, self.bar.n = done != self.bar.n, done
-        self.bar.update(0)
-        return has_moved
+    def _report(self, parts: int) -> float:
+        """Say how far this replica is with its result. Returns how far the whole run is."""
+        if self.world.should_save:
+            self.bar.n, self.reported = self.store.add("parts", parts - self.reported) / _PARTS, parts
+            self.bar.update(0)
+        return self.bar.n

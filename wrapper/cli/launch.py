@@ -1,19 +1,35 @@
 """Starting this node's ranks through torchrun."""
 
+import ctypes
 import json
 import logging
 import os
 import signal
 import sys
+import threading
+import time
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
 
 # The ranks get their arguments here. On its command line, torchrun would expand "$$" and "${local_rank}" in a prompt.
 ARGUMENTS_VARIABLE = "DIT_WRAPPER_ARGUMENTS"
+_COMMAND_VARIABLE = "DIT_WRAPPER_COMMAND_PID"
+_PR_SET_PDEATHSIG = 1
 
 
 def is_rank() -> bool:
     return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+
+
+def end_with_the_command() -> None:
+    """In a rank that the command has started: have the kernel end it when the command ends, however that happens."""
+    if command := os.environ.get(_COMMAND_VARIABLE):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(command):  # It has ended already.
+            sys.exit(1)
 
 
 def start_ranks(options: Namespace, words: Sequence[str]) -> int:
@@ -30,6 +46,8 @@ def start_ranks(options: Namespace, words: Sequence[str]) -> int:
     meeting = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     meeting = ["--standalone", "--local_addr=127.0.0.1"] if is_alone else meeting
     os.environ[ARGUMENTS_VARIABLE] = json.dumps(words)
+    os.environ[_COMMAND_VARIABLE] = str(os.getpid())
+    threading.Thread(target=_wake_frozen_ranks, daemon=True).start()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     logging.disable(logging.ERROR)
     try:
@@ -44,3 +62,21 @@ def start_ranks(options: Namespace, words: Sequence[str]) -> int:
                 print(f"dit-wrapper: Local rank {failure.local_rank} was ended by {name}.", file=sys.stderr)
         return 1
     return 0
+
+
+def _wake_frozen_ranks() -> None:
+    """Once one rank has ended, torchrun ends the others. A frozen one could not, and would be waited for."""
+    ranks: set[psutil.Process] = set()
+    while ranks <= (running := set(psutil.Process().children())):
+        ranks = {child for child in running if _is_rank_process(child)}
+        time.sleep(0.5)
+    for rank in ranks:
+        with suppress(psutil.NoSuchProcess):
+            rank.resume()
+
+
+def _is_rank_process(process: psutil.Process) -> bool:
+    try:
+        return "wrapper.cli" in process.cmdline()
+    except psutil.NoSuchProcess:  # It has just ended.
+        return True

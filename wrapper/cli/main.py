@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wrapper.cli import launch, options, prompts
+from wrapper.errors import WrapperError
 
 
 def main(words: Sequence[str] | None = None) -> int:
     if words is None:
         words = json.loads(os.environ.get(launch.ARGUMENTS_VARIABLE, "null")) or sys.argv[1:]
+        launch.end_with_the_command()
         # Python's own handler would wait for a collective to return, and print a traceback on every rank.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
@@ -24,7 +26,7 @@ def main(words: Sequence[str] | None = None) -> int:
             return launch.start_ranks(settings, words)
         importlib.import_module(f"wrapper.cli.{settings.command}").run(settings, rows)
     except Exception as error:
-        is_mistake = isinstance(error, ValueError | OSError)
+        is_mistake = isinstance(error, ValueError | OSError | WrapperError)
         report = f"dit-wrapper: {error}\n" if is_mistake else traceback.format_exc()
         if _is_first_to_fail():
             print(report, end="", file=sys.stderr, flush=True)

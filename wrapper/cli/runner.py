@@ -68,7 +68,9 @@ class Runner:
             for model in stepping_models_of(pipe):
                 model.set_attention_backend(options.attention_backend)
         if options.offload == "group":
-            pipe.enable_group_offload(device, offload_type="leaf_level", use_stream=device.type == "cuda")
+            # With streams, each rank would keep a pinned copy of all weights in the host's memory.
+            streams = {"use_stream": True, "low_cpu_mem_usage": True} if device.type == "cuda" else {}
+            pipe.enable_group_offload(device, offload_type="leaf_level", **streams)
         elif options.offload:
             getattr(pipe, f"enable_{options.offload}_cpu_offload")(device=device)
         elif not sharded:

@@ -21,6 +21,7 @@ from wrapper.errors import UsageError
 from wrapper.runtime.adapter import denoisers_of
 
 _ALWAYS_ALLOWED = 1e-5
+_NUDGED_AT_ONCE = 1 << 20  # numbers. They pass through fp32, for which a whole output may not have room.
 _MARGIN = 3  # over the distance that other rounding causes, which itself varies from run to run
 
 
@@ -67,8 +68,11 @@ def _rounding_differently(pipe: DiffusionPipeline, device: torch.device) -> Iter
     generator = torch.Generator(device).manual_seed(0)
 
     def nudge(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        chance = torch.rand(output.shape, generator=generator, device=device) - 0.5
-        return (output + output * (chance * torch.finfo(output.dtype).eps)).to(output.dtype)
+        output = output.contiguous()
+        for part in output.view(-1).split(_NUDGED_AT_ONCE):
+            chance = torch.rand(part.shape, generator=generator, device=device) - 0.5
+            part.copy_(part + part * (chance * torch.finfo(output.dtype).eps))
+        return output
 
     with ExitStack() as hooks:
         for layer in (layer for model in (*denoisers_of(pipe), pipe.vae) for layer in model.modules()):

@@ -3,11 +3,13 @@
 Ranks with different noise would give a plausible, wrong image, and ranks with different sizes would hang.
 """
 
+import functools
 import hashlib
 import numbers
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import PIL.Image
@@ -18,6 +20,7 @@ from torch import Tensor
 from wrapper.distributed.mesh import Mesh
 from wrapper.errors import DisagreementError
 
+_Note = TypeVar("_Note")
 _SKETCH_SIZE = 61  # A prime, so that the sketch's columns do not line up with a tensor's own axes.
 
 
@@ -29,28 +32,41 @@ class Evidence:
         raise NotImplementedError
 
 
-def check_agreement(values: Mapping[str, object], mesh: Mesh, remedy: str) -> None:
-    """Raise on every rank of `mesh` if any of them has different `values`."""
+@overload
+def check_agreement(values: Mapping[str, object], mesh: Mesh, remedy: str) -> list[None]: ...
+@overload
+def check_agreement(values: Mapping[str, object], mesh: Mesh, remedy: str, note: _Note) -> list[_Note]: ...
+def check_agreement(values: Mapping[str, object], mesh: Mesh, remedy: str, note: Any = None) -> list[Any]:
+    """Raise on every rank of `mesh` if any of them has different `values`. Returns each one's `note`, which may differ.
+
+    Every check talks in the same way, so ranks that are at different ones raise too.
+    """
     if mesh.cpu_group is None:
-        return
+        return [note]
     own = {name: _fingerprint(value) for name, value in values.items()}
     # Nearly always they are the same to the last bit, and one number says so.
-    if len(set(mesh.all_gather_number(int(_hash(pickle.dumps(own)), 16)))) == 1:
-        return
-    prints, ranks = mesh.all_gather_object(own), dist.get_process_group_ranks(mesh.cpu_group)
+    if len(set(mesh.all_gather_number(int(_hash(pickle.dumps((own, note))), 16)))) == 1:
+        return [note] * mesh.size
+    prints, notes = zip(*mesh.all_gather_object((own, note)), strict=True)
+    ranks = dist.get_process_group_ranks(mesh.cpu_group)
     for rank, theirs in zip(ranks[1:], prints[1:], strict=True):
+        if not prints[0].keys() & theirs.keys():
+            raise DisagreementError(
+                f"The ranks are at different places: rank {ranks[0]} checks `{next(iter(prints[0]))}` and rank {rank} "
+                f"checks `{next(iter(theirs))}`. Make the same calls of the pipeline and its models on every rank."
+            )
         for name in {**prints[0], **theirs}:
             if difference := _difference(prints[0].get(name), theirs.get(name)):
                 raise DisagreementError(
                     f"The ranks disagree on `{name}`: rank {ranks[0]} has {difference[0]:.200} "
                     f"and rank {rank} has {difference[1]:.200}. {remedy}"
                 )
+    return list(notes)
 
 
 def _difference(first: object, other: object) -> tuple[str, str] | None:
-    if isinstance(first, Evidence) or isinstance(other, Evidence):
-        # A rank may lack a model that it does not use, such as a text encoder.
-        return first.difference(other) if isinstance(first, Evidence) and isinstance(other, Evidence) else None
+    if isinstance(first, Evidence) and isinstance(other, Evidence):
+        return first.difference(other)
     if isinstance(first, dict) and isinstance(other, dict):
         for key in {**first, **other}:
             if difference := _difference(first.get(key), other.get(key)):
@@ -59,15 +75,28 @@ def _difference(first: object, other: object) -> tuple[str, str] | None:
     return None if first == other else (repr(first), repr(other))
 
 
-def share_random_state(mesh: Mesh) -> None:
-    """Give every rank the global random state of the mesh's first rank, on the CPU and on its own GPU."""
+def random_state(generators: Sequence[torch.Generator] = ()) -> list[Tensor]:
+    """The states of torch's global generators, on the CPU and on this rank's card, and of these."""
+    return [generator.get_state() for generator in (*_global_generators(), *generators)]
+
+
+def share_random_state(mesh: Mesh, generators: Sequence[torch.Generator] = ()) -> None:
+    """Give every rank the `random_state` of the mesh's first rank."""
     if (cpu_group := mesh.cpu_group) is None:
         return
-    states = [torch.get_rng_state(), torch.cuda.get_rng_state() if torch.cuda.is_available() else None]
-    dist.broadcast_object_list(states, dist.get_global_rank(cpu_group, 0), cpu_group)
-    for state, set_state in zip(states, (torch.set_rng_state, torch.cuda.set_rng_state), strict=True):
-        if state is not None:
-            set_state(state)
+    states = random_state(generators)
+    joined = torch.cat(states)
+    cpu_group.broadcast(joined, 0).wait()
+    parts = joined.split([len(state) for state in states])
+    for generator, state in zip((*_global_generators(), *generators), parts, strict=True):
+        generator.set_state(state.clone())
+
+
+def _global_generators() -> list[torch.Generator]:
+    if not torch.cuda.is_available():
+        return [torch.default_generator]
+    index = torch.cuda.current_device()  # It also makes the cards' generators.
+    return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +134,8 @@ def _fingerprint(value: object) -> object:
         return {str(name): _fingerprint(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_fingerprint(item) for item in value]
+    if isinstance(value, numbers.Number) and value != value:
+        return "NaN"
     if isinstance(value, numbers.Number | str | Evidence):
         return value
     return None  # Callbacks and the like may differ: often only one rank reports progress.
@@ -116,9 +147,14 @@ def _fingerprint_tensor(tensor: Tensor) -> str | _Sketch:
         return f"{description} with hash {_hash(tensor.cpu().numpy().tobytes())}"
     flat = tensor.flatten().float().nan_to_num(1.0, 2.0, -2.0)
     rows = torch.nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
-    weights = torch.randn(len(rows), 1, generator=torch.Generator().manual_seed(0), device="cpu").to(rows.device)
+    weights = _sketch_weights(len(rows)).to(rows.device)
     tolerance = max(1e-5, 2 * torch.finfo(tensor.dtype).eps)
     return _Sketch(description, (weights * rows).sum(0).cpu().numpy(), tolerance)
+
+
+@functools.lru_cache(16)
+def _sketch_weights(rows: int) -> Tensor:
+    return torch.randn(rows, 1, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
 
 
 def _hash(data: bytes) -> str:

@@ -1,11 +1,10 @@
-"""Ending a call on every rank of a replica when it fails on one.
+"""Ending a call on every rank of a replica when one fails, dies or does not come.
 
-A rank that fails reports to the rendezvous store, which works when the collectives are stuck. If all ranks fail at
-the same point, the groups are still in step and the next call works. Otherwise the groups are cut, which frees the
-ranks that wait in them, and every rank raises the first report.
+If all ranks fail at the same point, the groups are still in step and the next call works. Otherwise the groups are
+cut, which frees the ranks that wait in them, and every rank raises with the cause.
 """
 
-import json
+import atexit
 import re
 import threading
 import time
@@ -18,113 +17,216 @@ import torch
 import torch.distributed as dist
 
 from wrapper.compat import collectives_started
+from wrapper.distributed.heartbeats import BEAT_SECONDS, Heartbeats, Status
 from wrapper.errors import RankError
 
 GRACE_SECONDS = 3.0  # how long a rank that has failed waits to hear from the others
-_POLL_SECONDS = 0.5
 _REMEDY = "Restart the ranks, or call wrapper.shutdown() and wrapper.initialize() on all of them."
+
+_Progress = dict[str, int]  # how many collectives a rank has started in each group during a call
 
 
 class _Failure(TypedDict):
-    error: str  # empty if the rank only lost a peer
-    progress: dict[str, int]  # how many collectives it has started in each group during this call
+    call: int
+    error: str
+    progress: _Progress
 
 
 class FaultMonitor:
     """Watches the calls of one mesh. Its caller lets in one thread at a time."""
 
-    def __init__(self, cpu_group: dist.ProcessGroup, device_groups: Sequence[dist.ProcessGroup]) -> None:
-        self.store = dist.PrefixStore("dit-wrapper", cpu_group.get_group_store())
-        self.ranks = dist.get_process_group_ranks(cpu_group)
-        self.groups = (cpu_group, *device_groups)  # every one in which this rank may wait for another
-        self.calls = 0
-        self.is_watching = False
+    def __init__(
+        self, cpu_group: dist.ProcessGroup, device_groups: Sequence[dist.ProcessGroup], timeout: float
+    ) -> None:
+        self.timeout = timeout  # for a rank that is alive. It must be shorter than NCCL's, which ends the process.
         self.fault = ""  # why the groups were cut, once they have been
+        self._rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(cpu_group)
+        self._groups = (cpu_group, *device_groups)  # every one in which this rank may wait for another
+        self._backends = [dist.get_backend(group) for group in self._groups]
+        self._calls = 0
+        self._counts_before: _Progress | None = None  # None between calls
+        self._last_progress: _Progress = {}
+        self._failures: list[_Failure] = []
+        self._is_cut = False
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        # A connection of its own: a store's client is locked while anyone waits in it.
+        store = dist.PrefixStore("dit-wrapper", cpu_group.get_group_store().clone())
+        self._heartbeats = Heartbeats(store, self._ranks, self._status)
+        self._watchdog = threading.Thread(target=self._watch, name="dit-wrapper watchdog", daemon=True)
+        self._watchdog.start()
+        atexit.register(self.close)  # A thread that is within torch when Python ends would abort the process.
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._closed.set()
+        self._watchdog.join()
+        self._heartbeats.stop()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if self.is_watching:  # A call within a call.
+        if self._counts_before is not None:  # A call within a call.
             yield
             return
         if self.fault:
             raise RankError(f"The ranks are out of step since an earlier call. {self.fault} {_REMEDY}")
-        self.calls += 1
-        self.is_watching = True
-        before = self._collective_counts()
-        done = threading.Event()
-        threading.Thread(target=self._listen, args=(done,), daemon=True).start()
+        with self._lock:
+            self._calls, self._counts_before = self._calls + 1, self._counts()
         try:
             yield
             if self.fault:  # On NCCL, a collective that was cut short returns garbage.
                 raise dist.DistError("The process groups were closed.")
         except BaseException as error:
-            done.set()
-            progress = {name: count - before[name] for name, count in self._collective_counts().items()}
-            if self._settle(error, progress):
+            if not (self.fault or _is_lost_peer(error)):
+                self._report(error)
                 raise
+            self._give_up(self.fault or self._explain(error))
             raise RankError(f"{self.fault} {_REMEDY}") from error
         finally:
-            done.set()
-            self.is_watching = False
+            with self._lock:
+                self._last_progress, self._counts_before = self._progress(), None
 
-    def _listen(self, done: threading.Event) -> None:
-        """NCCL does not notice that the other side has closed, so each rank has to cut its own groups."""
-        with suppress(dist.DistError):  # The store's host has gone, and the collectives will find that out too.
-            while not done.wait(_POLL_SECONDS):
-                if self.store.check(["fault"]):
-                    self.fault = self.store.get("fault").decode()
-                    self._cut()
-                    return
+    def cut(self) -> None:
+        """Close the groups, so that every wait in them ends, here and on the other ranks."""
+        with self._lock:
+            if self._is_cut:
+                return
+            self._last_progress, self._is_cut = self._progress(), True
+            cut_groups(self._groups, self._backends)
 
-    def _settle(self, error: BaseException, progress: dict[str, int]) -> bool:
-        """Report `error` and learn what went wrong. Returns whether it is this rank's own."""
-        # gloo raises a plain RuntimeError when a peer is gone or late.
-        is_lost_peer = isinstance(error, dist.DistError) or re.search("gloo/transport|pair closure", str(error))
-        is_own = not (self.fault or is_lost_peer)
-        if not is_own:
-            self._cut()  # Ranks that wait for this one must be able to report too.
-        try:
-            failures = self._exchange(
-                {"error": f"{type(error).__name__}: {error}" if is_own else "", "progress": progress}
-            )
-            if len(failures) == len(self.ranks) and _are_in_step(list(failures.values())):
-                return True
-            self.fault = self.store.compare_set("fault", "", self._explain(failures)).decode()
-        except dist.DistError:
-            self.fault = "A rank stopped answering, and the rendezvous store went with it: it was killed or stalled."
-        self._cut()
-        return is_own
+    def _give_up(self, reason: str) -> None:
+        self.fault = self.fault or reason
+        self._heartbeats.hurry(0)
+        self.cut()
 
-    def _exchange(self, failure: _Failure) -> dict[int, _Failure]:
-        keys = {rank: f"{self.calls}/{rank}" for rank in self.ranks}
-        self.store.set(keys[dist.get_rank()], json.dumps(failure))
+    def _report(self, error: BaseException) -> None:
+        """Tell the others of this rank's own error, and cut the groups unless all have failed at the same point."""
+        own = _Failure(call=self._calls, error=f"{type(error).__name__}: {error}", progress=self._progress())
+        self._failures = [*self._failures[-1:], own]  # A slow rank may still have to read the one before.
+        for _ in self._listening():
+            if len(self._reported_failures()) == len(self._ranks) or self._adopted_fault():
+                break
+        failures = list(self._reported_failures().values())
+        counts = {item for failure in failures for item in failure["progress"].items()}
+        is_in_step = len(failures) == len(self._ranks) and len(counts) == len(dict(counts))
+        if not is_in_step or isinstance(error, dist.DistBackendError):  # That leaves its communicator broken.
+            self._give_up(self._adopted_fault() or _failure_text(self._rank, own))
+
+    def _explain(self, error: BaseException) -> str:
+        """Why a wait in a collective has ended in `error`."""
+        for _ in self._listening():
+            if reason := self._adopted_fault() or self._dead_text(self._heartbeats.dead_ranks(GRACE_SECONDS / 2)):
+                return reason
+        for rank, failure in self._reported_failures().items():
+            return _failure_text(rank, failure)
+        if not self._heartbeats.is_current:
+            return "A rank stopped answering, and the rendezvous store went with it: it was killed or frozen."
+        if "Timed out" in str(error) and (reason := self._late_text(self._late_ranks())):
+            return reason
+        return f"The connection between the ranks was lost: {str(error).rstrip('.')}."
+
+    def _listening(self) -> Iterator[None]:
+        self._heartbeats.hurry(GRACE_SECONDS)
         deadline = time.monotonic() + GRACE_SECONDS
-        while time.monotonic() < deadline and not (self.store.check([*keys.values()]) or self.store.check(["fault"])):
-            time.sleep(0.01)
-        return {rank: json.loads(self.store.get(key)) for rank, key in keys.items() if self.store.check([key])}
+        while time.monotonic() < deadline:
+            yield
+            time.sleep(0.002)
 
-    def _explain(self, failures: dict[int, _Failure]) -> str:
-        for rank, failure in failures.items():
-            if failure["error"]:
-                return f"Rank {rank} failed with {failure['error'].rstrip('.')}."
-        if silent := [str(rank) for rank in self.ranks if rank not in failures]:
-            return f"Rank {', '.join(silent)} stopped answering: it was killed, stalled, or did not make this call."
-        return "The ranks timed out waiting for each other."
-
-    def _collective_counts(self) -> dict[str, int]:
-        return {group.group_name: collectives_started(group) for group in self.groups}
-
-    def _cut(self) -> None:
-        for group in self.groups:
-            if dist.get_backend(group) != "gloo":
-                group.abort()
+    def _watch(self) -> None:
+        """NCCL notices neither a dead rank nor a closed group, so each rank has to find out and cut its own."""
+        waiting_for: object = None
+        waiting_since = time.monotonic()
+        while not self._closed.wait(BEAT_SECONDS) and not self.fault:
+            if self._counts_before is None:
+                waiting_for = None
                 continue
+            statuses, late = self._heartbeats.statuses(), self._late_ranks()
+            places = [(status["calls"], status["progress"]) for status in statuses.values()]
+            situation = late, self._place(), places
+            if situation != waiting_for or not self._heartbeats.is_current:
+                waiting_for, waiting_since = situation, time.monotonic()
+            is_overdue = time.monotonic() - waiting_since > self.timeout
+            # A rank may well end once it has done its part.
+            dead = [rank for rank in self._heartbeats.dead_ranks() if self._is_needed(statuses.get(rank))]
+            if reason := self._adopted_fault() or self._dead_text(dead) or self._late_text(late if is_overdue else []):
+                self._give_up(reason)
+
+    def _status(self) -> Status:
+        calls, progress = self._place()
+        is_in_call = self._counts_before is not None
+        return {
+            "calls": calls,
+            "progress": progress,
+            "in call": is_in_call,
+            "failures": self._failures,
+            "fault": self.fault,
+        }
+
+    def _place(self) -> tuple[int, _Progress]:
+        with self._lock:
+            return self._calls, self._progress()
+
+    def _progress(self) -> _Progress:
+        before = self._counts_before
+        if before is None or self._is_cut:
+            return self._last_progress
+        return {name: count - before[name] for name, count in self._counts().items()}
+
+    def _counts(self) -> _Progress:
+        return {group.group_name: collectives_started(group) for group in self._groups}
+
+    def _late_ranks(self) -> list[int]:
+        """Those that have not yet started a collective that this rank has."""
+        (calls, progress), statuses = self._place(), self._heartbeats.statuses()
+
+        def is_late(status: Status | None) -> bool:
+            if status is None or status["calls"] != calls:
+                return status is None or status["calls"] < calls
+            return any(count < progress.get(name, 0) for name, count in status["progress"].items())
+
+        return [rank for rank in self._ranks if rank != self._rank and is_late(statuses.get(rank))]
+
+    def _is_needed(self, status: Status | None) -> bool:
+        return status is not None and (status["in call"] or status["calls"] < self._calls)
+
+    def _adopted_fault(self) -> str:
+        return next(filter(None, (status["fault"] for status in self._heartbeats.statuses().values())), "")
+
+    def _reported_failures(self) -> dict[int, _Failure]:
+        statuses = sorted(self._heartbeats.statuses().items())
+        return {rank: item for rank, status in statuses for item in status["failures"] if item["call"] == self._calls}
+
+    def _dead_text(self, ranks: list[int]) -> str:
+        return f"Rank {', '.join(map(str, ranks))} stopped answering: it has ended, or is frozen." if ranks else ""
+
+    def _late_text(self, ranks: list[int]) -> str:
+        if not ranks:
+            return ""
+        status, within = self._heartbeats.statuses().get(ranks[0]), f"within the timeout of {self.timeout:g} s"
+        if status is None or status["calls"] < self._calls:
+            return f"Rank {ranks[0]} is alive, but has not made this call {within}."
+        return f"Rank {ranks[0]} is alive and in this call, but has not gone on {within}."
+
+
+def cut_groups(groups: Sequence[dist.ProcessGroup], backends: Sequence[str]) -> None:
+    """gloo's first, which cannot block. Then all others at once, since one's abort may wait for another's."""
+    others = [group for group, backend in zip(groups, backends, strict=True) if backend != "gloo"]
+    for group in groups:
+        if group not in others:
             # gloo cannot abort, but closes all of a group's connections when a wait times out.
             for peer in set(range(group.size())) - {group.rank()}:
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, 1 << 30).wait(timedelta(milliseconds=1))
+    aborts = [threading.Thread(target=group.abort) for group in others]
+    for thread in aborts:
+        thread.start()
+    for thread in aborts:
+        thread.join()
 
 
-def _are_in_step(failures: list[_Failure]) -> bool:
-    counts = {item for failure in failures for item in failure["progress"].items()}
-    return all(failure["error"] for failure in failures) and len(counts) == len(dict(counts))
+def _is_lost_peer(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError when a peer is gone or late. NCCL's errors are this rank's own."""
+    return isinstance(error, RuntimeError) and bool(re.search("gloo/transport|pair closure", str(error)))
+
+
+def _failure_text(rank: int, failure: _Failure) -> str:
+    return f"Rank {rank} failed with {failure['error'].rstrip('.')}."

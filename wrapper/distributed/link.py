@@ -8,8 +8,8 @@ import torch.distributed as dist
 from wrapper.costs import Link
 from wrapper.distributed.collectives import Group
 
-_ENOUGH_SECONDS = 0.005  # A burst that takes this long says enough, and a larger one would only hold the user up.
-_LARGEST_BYTES = 64 << 20
+_ENOUGH_SECONDS = 0.025  # A shorter burst may have been held up by the host, and a longer one holds up the user.
+_LARGEST_BYTES = 16 << 20
 _SMALLEST_BYTES = 1 << 20  # Less would fit into the buffers of a slow link, which would then seem fast.
 _TINY_TRANSFERS = 8
 _TRIES = 3
@@ -35,12 +35,12 @@ def measure_link(group: Group, device: torch.device, cpu_group: dist.ProcessGrou
         return slowest.item()
 
     latency = seconds_for(1, _TINY_TRANSFERS)
-    buffer_bytes = _SMALLEST_BYTES
+    buffer_bytes, bandwidth = _SMALLEST_BYTES, 0.0
     while True:
         size = buffer_bytes // group.size
         seconds = seconds_for(size, 1)
+        # On a busy host the latency is noise, and may exceed the whole burst's time.
+        bandwidth = max(bandwidth, size * (group.size - 1) / max(seconds - latency, seconds / 2))
         if seconds > _ENOUGH_SECONDS or buffer_bytes >= _LARGEST_BYTES:
-            break
+            return Link(latency, bandwidth)
         buffer_bytes *= 4
-    # On a busy host the latency is noise, and may exceed the whole burst's time.
-    return Link(latency, size * (group.size - 1) / max(seconds - latency, seconds / 2))

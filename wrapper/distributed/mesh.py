@@ -11,12 +11,15 @@ import torch.distributed as dist
 
 from wrapper.costs import Exchange, Link
 from wrapper.degrees import Degrees
+from wrapper.distributed.cards import own_device
 from wrapper.distributed.collectives import Group
 from wrapper.distributed.faults import FaultMonitor
 from wrapper.distributed.link import measure_link
 from wrapper.errors import StateError, UnsupportedError
 
 _Value = TypeVar("_Value")
+# Unless `initialize` sets another. xfuser leaves NCCL its default of 600 s, and ours has to come first.
+_TIMEOUT_ON_XFUSERS_GROUPS = 570
 
 
 @dataclass(frozen=True, eq=False)  # Schedules are looked up by its identity, in every block.
@@ -42,7 +45,6 @@ class Mesh:
     cpu_group: dist.ProcessGroup | None = None  # all ranks, for small messages between hosts
     device_group: dist.ProcessGroup | None = None  # all ranks
     monitor: FaultMonitor | None = None
-    sharded_models: int = 0  # how many have been sharded over it
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     @property
@@ -83,10 +85,15 @@ class Mesh:
         """Insist on one schedule or, with None, let each attention's shapes and the link decide."""
         self.branch, self.whole = (replace(grid, exchange=exchange) for grid in (self.branch, self.whole))
 
-    def measure_links(self) -> None:
-        """Measure each grid's link, unless that has been done. All ranks must call it."""
+    def connect(self) -> None:
+        """Use each group once and measure each grid's link, unless that has been done. All ranks must call it.
+
+        NCCL makes a group's communicator in its first collective, and that wait cannot be cut short by a fault.
+        """
         if self.cpu_group is None or self.whole.link is not None:
             return
+        for group in (self.whole.ranks, self.branch.ranks, self.branch.ulysses, self.branch.ring, self.cfg):
+            group.route([1] * group.size, [1] * group.size).run(torch.zeros(group.size, device=own_device()))
         link = measure_link(self.whole.ranks, own_device(), self.cpu_group)
         self.whole = replace(self.whole, link=link)
         if 1 < self.branch.ranks.size < self.size:  # The halves may be on different nodes.
@@ -118,13 +125,16 @@ def current_mesh() -> Mesh:
     with _building:
         # A script that set xfuser up itself may also have ended its groups and made new ones.
         if _mesh is None or _mesh.device_group is not parallel_state.get_model_replica_group().device_group:
+            forget_mesh()
             _mesh = _mesh_over_xfuser()
         return _mesh
 
 
 def forget_mesh() -> None:
     global _mesh
-    _mesh = None
+    mesh, _mesh = _mesh, None
+    if mesh is not None and mesh.monitor is not None:
+        mesh.monitor.close()
 
 
 @contextmanager
@@ -151,11 +161,6 @@ def check_torch_version() -> None:
         raise StateError(f"dit-wrapper needs torch 2.9 or later, and this is {torch.__version__}. Upgrade torch.")
 
 
-def own_device() -> torch.device:
-    """The card that `initialize` or xfuser has given this rank."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def _mesh_over_xfuser() -> Mesh:
     from xfuser.core.distributed import parallel_state
 
@@ -178,7 +183,8 @@ def _mesh_over_xfuser() -> Mesh:
     mesh = Mesh(degrees, branch, whole, Group.of(cfg), device_group=replica.device_group)
     if mesh.size > 1:
         device_groups = (replica.device_group, sequence.device_group, sequence.ulysses_group, sequence.ring_group, cfg)
-        mesh.cpu_group, mesh.monitor = replica.cpu_group, FaultMonitor(replica.cpu_group, device_groups)
+        mesh.cpu_group = replica.cpu_group
+        mesh.monitor = FaultMonitor(replica.cpu_group, device_groups, _TIMEOUT_ON_XFUSERS_GROUPS)
     return mesh
 
 

@@ -1,17 +1,25 @@
 """Starting and ending torch.distributed and xfuser."""
 
+import atexit
 import functools
+import gc
 import os
+import sys
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from wrapper.compat import release_xfusers_groups
 from wrapper.costs import EXCHANGES, Exchange
 from wrapper.degrees import Degrees, Workload
-from wrapper.distributed.mesh import check_torch_version, current_mesh, forget_mesh, is_initialized
+from wrapper.distributed.cards import claim_device, refuse_shared_cards
+from wrapper.distributed.mesh import Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
 from wrapper.errors import StateError, UsageError
+
+_LONGEST_TIMEOUT = 365 * 24 * 3600
+_NCCL_MARGIN = timedelta(seconds=60)  # NCCL's own timeout ends the process, so ours has to come first.
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ def initialize(
         cfg_degree: 2 to run the two branches of guidance side by side.
         data_parallel_degree: Replicas, each of which makes calls of its own.
         workload: With no degree at all, has them chosen to suit it.
-        timeout: The seconds after which a rank that waits for another raises.
+        timeout: The seconds for which a rank waits for another that is alive. A dead one is noticed sooner.
         exchange: "packed" or "overlapped", to use that schedule in every attention. Both are exact. By default each
             attention gets the faster one for its shapes and for the link, which is measured here.
 
@@ -63,7 +71,7 @@ def initialize(
 
     Raises:
         UsageError: The degrees do not fit the ranks, there are more ranks than cards, or an argument makes no sense.
-        StateError: torch is too old, or the groups already exist with other degrees.
+        StateError: torch or the driver is too old, or the groups already exist with other degrees.
 
     Example:
         >>> world = wrapper.initialize(cfg_degree=2, ulysses_degree=4)  # under torchrun --nproc_per_node=8
@@ -78,6 +86,7 @@ def initialize(
         degrees = Degrees.filling(world_size, *given)
     if not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    timeout = min(timeout, _LONGEST_TIMEOUT)  # The backends' clocks would overflow.
     if exchange not in (None, *EXCHANGES):
         raise UsageError(f'exchange must be "packed", "overlapped" or None, not {exchange!r}.')
     if is_initialized() and (current := current_mesh().degrees) != degrees:
@@ -86,15 +95,18 @@ def initialize(
     # Before the ranks meet: the import is slow, and must not count against a short timeout.
     from xfuser.core.distributed import parallel_state
 
-    device = _claim_device()
+    device = claim_device()
     is_new = not is_initialized()
     if is_new:
         _create_groups(degrees, device, timedelta(seconds=timeout))
-    _set_timeouts(timedelta(seconds=timeout))
     mesh = current_mesh()
     mesh.choose_exchange(exchange)
-    if is_new:  # Otherwise the ranks may not all be here, and the first call measures the link.
-        mesh.measure_links()
+    _set_timeouts(mesh, timeout)
+    if is_new:  # Otherwise the ranks may not all be here, and the first call does this.
+        with mesh.collective_call():
+            mesh.connect()
+        atexit.unregister(_shutdown_at_exit)
+        atexit.register(_shutdown_at_exit)
     return World(
         rank=dist.get_rank(),
         device=device,
@@ -107,30 +119,32 @@ def initialize(
 def shutdown() -> None:
     """End what `initialize` began. Does nothing if there is nothing to end.
 
-    Wrapped pipelines work again after a new `initialize`, which may have other degrees. Sharded ones do not.
+    It also runs when the process ends. Wrapped pipelines work again after a new `initialize`, which may have other
+    degrees. Sharded ones do not.
 
     Example:
         >>> wrapper.shutdown()
         >>> world = wrapper.initialize(ring_degree=2)
     """
     forget_mesh()
-    if dist.is_initialized():
-        from xfuser.core.distributed import parallel_state
+    if not dist.is_initialized():
+        return
+    from xfuser.core.distributed import parallel_state
 
-        parallel_state.destroy_model_parallel()
-        parallel_state.destroy_distributed_environment()
+    if torch.cuda.is_initialized():  # Destroying a group that a CUDA graph has captured hangs.
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.synchronize()
+    parallel_state.destroy_model_parallel()
+    parallel_state.destroy_distributed_environment()
+    release_xfusers_groups()
 
 
-def _claim_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    cards, local_ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # NCCL refuses two ranks on one card. A script that has started gloo itself may share cards.
-    if local_ranks > cards and not dist.is_initialized():
-        raise UsageError(f"{local_ranks} ranks were started with only {cards} GPUs. Use --nproc_per_node={cards}.")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % cards)
-    torch.cuda.set_device(device)
-    return device
+def _shutdown_at_exit() -> None:
+    """After an uncaught error the other ranks may be anywhere, and an orderly end would wait for them."""
+    if hasattr(sys, "last_value") and is_initialized() and (monitor := current_mesh().monitor) is not None:
+        monitor.cut()
+    shutdown()
 
 
 def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -> None:
@@ -139,6 +153,10 @@ def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         store, rank, size = _fresh_store(timeout) if "WORLD_SIZE" in os.environ else (dist.HashStore(), 0, 1)
+        if backend == "nccl":
+            refuse_shared_cards(device, store, rank, size)
+            # Transfers in several communicators overlap, and could deadlock if NCCL launched them in any order.
+            os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     backend = "nccl" if device.type == "cuda" and dist.get_backend() != "gloo" else "gloo"
     parallel_state.init_distributed_environment(local_rank=device.index or 0, backend=backend)
@@ -164,7 +182,7 @@ def _rendezvous(port: str | None, timeout: timedelta) -> tuple[dist.Store, int, 
     return next(dist.rendezvous("env://", timeout=timeout))
 
 
-def _set_timeouts(timeout: timedelta) -> None:
+def _set_timeouts(mesh: Mesh, seconds: float) -> None:
     """xfuser and yunchang make their groups with torch's default timeout, whatever the default group was given."""
     from xfuser.core.distributed import parallel_state
 
@@ -175,4 +193,7 @@ def _set_timeouts(timeout: timedelta) -> None:
         coordinator = getattr(parallel_state, f"get_{kind}_group")()
         groups += [coordinator.device_group, coordinator.cpu_group]
     for group in groups:
-        group.set_timeout(timeout)
+        margin = timedelta() if dist.get_backend(group) == "gloo" else _NCCL_MARGIN
+        group.set_timeout(timedelta(seconds=seconds) + margin)
+    if mesh.monitor is not None:
+        mesh.monitor.timeout = seconds

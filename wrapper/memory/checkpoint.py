@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from wrapper.distributed.mesh import own_device
+from wrapper.distributed.cards import own_device
 from wrapper.errors import CheckpointError, UnsupportedError
+from wrapper.runtime.state import WeightSample
 
 _REMEDY = "Download or save the checkpoint again."
 
@@ -78,18 +79,21 @@ def check_weights(model: ModelMixin, folder: Path) -> None:
 
 
 @torch.no_grad()
-def fill(model: nn.Module, folder: Path) -> None:
-    """Give a model on the meta device its weights, on this rank's device."""
-    weights, device = index_weights(folder), own_device()
+def fill(model: nn.Module, folder: Path) -> WeightSample:
+    """Give a model on the meta device its weights, on this rank's device. Returns a sample of the checkpoint."""
+    weights, device, first_rows = index_weights(folder), own_device(), {}
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
     for name, tensor in model.state_dict().items():
         # Opened anew each time: pages that were read count as this process's memory while the file is mapped.
         with safe_open(weights[name][0], "pt") as opened:
             if not isinstance(tensor, DTensor):
                 tensor.copy_(opened.get_tensor(name))
-            elif rows := len(tensor.to_local()):
+                continue
+            first_rows[name] = opened.get_slice(name)[:1].clone()
+            if rows := len(tensor.to_local()):
                 first = tensor.device_mesh.get_local_rank() * -(-len(tensor) // tensor.device_mesh.size())
                 tensor.to_local().copy_(opened.get_slice(name)[first : first + rows])
+    return WeightSample(first_rows)
 
 
 def load_whole(model_class: type[ModelMixin | PreTrainedModel], folder: Path, dtype: torch.dtype) -> nn.Module:

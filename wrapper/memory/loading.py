@@ -10,10 +10,11 @@ import transformers
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from wrapper.distributed.mesh import Mesh, current_mesh, own_device
+from wrapper.distributed.cards import own_device
+from wrapper.distributed.mesh import Mesh, current_mesh
 from wrapper.memory.checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
 from wrapper.memory.sharding import shard, shard_weights
-from wrapper.runtime.adapter import DENOISERS, is_text_encoder
+from wrapper.runtime.adapter import DENOISERS, STEPPING_MODELS, is_text_encoder
 from wrapper.runtime.division import divide, plan_of
 
 
@@ -52,7 +53,7 @@ def load_pipeline(
         if not folder.is_dir():
             folder = Path(pipeline_class.download(str(model), revision=revision, use_safetensors=True))
         classes = _model_classes(folder, components)
-        names = [name for name in (*DENOISERS, "controlnet") if name in classes]
+        names = [name for name in STEPPING_MODELS if name in classes]
         denoisers = {name: empty_model(classes.pop(name), folder / name, dtype) for name in names}
         for name, denoiser in denoisers.items():  # Before anything slow.
             check_weights(denoiser, folder / name)
@@ -62,9 +63,10 @@ def load_pipeline(
             index_weights(folder / name)
 
         for name, denoiser in denoisers.items():
-            if mesh.size > 1:
-                shard(denoiser)
-            fill(denoiser, folder / name)
+            shards = shard(denoiser) if mesh.size > 1 else None
+            origin = fill(denoiser, folder / name)
+            if shards is not None:
+                shards.note_filled(origin)
         components |= _load_in_turns(classes, folder, dtype, mesh)
         pipe = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **components, **denoisers)
         mesh.barrier()

@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from wrapper.compat import is_offloaded, uncompiled
-from wrapper.distributed.mesh import current_mesh, own_device
+from wrapper.distributed.cards import own_device
+from wrapper.distributed.mesh import current_mesh
 from wrapper.errors import UnsupportedError
 from wrapper.memory.shards import Shards
 from wrapper.runtime.adapter import (
@@ -66,9 +67,11 @@ def shard_weights(pipe: Pipeline, *, text_encoders: bool = False) -> Pipeline:
     return pipe.to(own_device())
 
 
-def shard(model: nn.Module) -> None:
+def shard(model: nn.Module) -> Shards:
     parallel = ParallelModel.on(model)
-    parallel.weights = parallel.weights or Shards(model)
+    if not isinstance(parallel.weights, Shards):
+        parallel.weights = Shards(model)
+    return parallel.weights
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,11 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 
-from wrapper.distributed.mesh import current_mesh, own_device
+from wrapper.distributed.cards import own_device
+from wrapper.distributed.mesh import current_mesh
 from wrapper.errors import StateError, UnsupportedError, UsageError
 from wrapper.runtime.hooks import Call, around, attached
+from wrapper.runtime.state import ShardState, WeightSample
 
 
 def block_lists(model: nn.Module) -> list[list[nn.Module]]:
@@ -42,11 +44,15 @@ def block_lists(model: nn.Module) -> list[list[nn.Module]]:
 
 
 def shardable(block: nn.Module) -> set[nn.Parameter]:
-    """FSDP2 takes one dtype for a block. The few norms and tables that are kept in another stay whole."""
+    """FSDP2 takes one dtype for a block. The few norms and tables that are kept in another stay whole.
+
+    So do LoRAs, which are small, and which peft swaps in place.
+    """
+    weights = [weight for name, weight in block.named_parameters() if "lora_" not in name]
     sizes: Counter[torch.dtype] = Counter()
-    for weight in block.parameters():
+    for weight in weights:
         sizes[weight.dtype] += weight.numel()
-    return {weight for weight in block.parameters() if weight.dtype == sizes.most_common(1)[0][0] and weight.ndim}
+    return {weight for weight in weights if weight.dtype == sizes.most_common(1)[0][0] and weight.ndim}
 
 
 def weights_per_rank(model: nn.Module, ranks: int) -> int:
@@ -84,8 +90,7 @@ class Shards:
 
     def __init__(self, model: nn.Module) -> None:
         mesh = current_mesh()
-        mesh.sharded_models += 1
-        self.group, self.serial = mesh.device_group, mesh.sharded_models
+        self.group = mesh.device_group
         assert self.group is not None
         device_mesh = DeviceMesh.from_group(self.group, own_device().type)
         lists = block_lists(model)
@@ -94,6 +99,7 @@ class Shards:
             raise UnsupportedError(f"{type(model).__name__} has no list of blocks to shard. Leave it unsharded.")
         self.following = dict(pair for blocks in lists for pair in itertools.pairwise(blocks))
         self.prefetch: tuple[nn.Module, UnshardHandle | None] | None = None  # a block, and its gather
+        self.origin = WeightSample(dict(model.named_parameters()))
         for block in self.blocks:
             if "_holder" not in vars(block):  # Two models may share a block.
                 holder = nn.Module()
@@ -103,6 +109,24 @@ class Shards:
                     holder.set_custom_all_gather(_GatherInPlace())  # type: ignore[operator]
                 vars(block)["_holder"] = holder
         self.dtype = self._first_shard().dtype
+        self._agreed = self._latest = self._sample_shards()
+
+    def state(self) -> ShardState:
+        self._latest = self._sample_shards()
+        return ShardState(self.origin, self._latest != self._agreed)
+
+    def note_agreement(self) -> None:
+        self._agreed = self._latest
+
+    def note_filled(self, origin: WeightSample) -> None:
+        """The model was sharded while it was empty, and has now been given these weights."""
+        self.origin = origin
+        self._agreed = self._latest = self._sample_shards()
+
+    @torch.no_grad()
+    def _sample_shards(self) -> bytes:
+        weights = (weight for block in self.blocks for weight in block.parameters() if isinstance(weight, DTensor))
+        return WeightSample({str(index): weight.to_local() for index, weight in enumerate(weights)}).samples.tobytes()
 
     def check(self, model: nn.Module) -> None:
         name = type(model).__name__

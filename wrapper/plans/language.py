@@ -146,6 +146,8 @@ class Plan:
         inputs: A rule for each argument that carries tokens, by its name or position.
         outputs: A rule for a module's whole output, or one for each of its items.
         attention: A rule for every module that has a processor.
+        check: Raises if the model cannot be divided as it is. It runs before the first divided forward, and again
+            only when the model's modules have changed.
         prepare: Runs before all rules, and may change the arguments.
         reads: Further arguments that the plan's functions rely on, so that a renaming is noticed.
         layers: For each class of layer that mixes tokens, a function that gives methods in place of its own.
@@ -165,6 +167,7 @@ class Plan:
     inputs: Mapping[str, Mapping[Any, Rule]]
     outputs: Mapping[str, OutputRule]
     attention: Mapping[str, AttentionRule]
+    check: Callable[[ModelMixin], None] | None = None
     prepare: Callable[[ModelMixin, Arguments, Layout], None] | None = None
     reads: tuple[str, ...] = ()
     layers: Mapping[type, LayerRule] = field(default_factory=dict)

@@ -1,16 +1,22 @@
 """Where a diffusers pipeline keeps its models, and how it says that it is guided."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from diffusers import DiffusionPipeline, ModelMixin
 from torch import nn
 
-from wrapper.compat import is_compiled_in_place, uncompiled
+from wrapper.compat import INTERRUPT, is_compiled_in_place, uncompiled
 from wrapper.errors import UnsupportedError
+from wrapper.runtime.hooks import Call
+from wrapper.runtime.state import variables_of
 
 DENOISERS = ("transformer", "transformer_2", "unet")
-CALLBACKS = ("callback_on_step_end", "callback")
+STEPPING_MODELS = (*DENOISERS, "controlnet")
+_CALLBACKS = ("callback_on_step_end", "callback")
+_CALLBACK_OPTIONS = ("callback_on_step_end_tensor_inputs", "callback_steps")
+_NOT_OF_THE_LOOP = (INTERRUPT, "_current_timestep")
 
 
 def check_is_pipeline(pipe: object) -> None:
@@ -51,6 +57,45 @@ def models_of(pipe: DiffusionPipeline) -> dict[str, nn.Module]:
 
 def is_text_encoder(name: str) -> bool:
     return name.startswith("text_encoder")
+
+
+def loops_of(stock: type) -> list[type]:
+    """The pipeline's class and each base whose `__call__` it may reach through `super()`."""
+    owners = [base for base in stock.__mro__ if "__call__" in vars(base) and issubclass(base, DiffusionPipeline)]
+    return [stock, *owners[1:]]
+
+
+def named_arguments(call: inspect.BoundArguments) -> dict[str, Any]:
+    """A call's arguments, with those of `**kwargs` among the others."""
+    named: dict[str, Any] = {}
+    for name, value in call.arguments.items():
+        named |= value if call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+    return named
+
+
+def decisive_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in (*_CALLBACKS, *_CALLBACK_OPTIONS)}
+
+
+def has_callback(arguments: Mapping[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in _CALLBACKS)
+
+
+def replace_callbacks(call: inspect.BoundArguments, stand_in: Callable[[Call], Call]) -> None:
+    parameters = call.signature.parameters.values()
+    extra = [call.arguments[item.name] for item in parameters if item.kind is item.VAR_KEYWORD]
+    for arguments in (call.arguments, *extra):
+        arguments.update({name: stand_in(arguments[name]) for name in _CALLBACKS if arguments.get(name) is not None})
+
+
+def loop_settings(pipe: DiffusionPipeline) -> dict[str, object]:
+    """What a loop reads from its pipeline in each step, such as the guidance scale. Users' own notes are left out."""
+    variables = variables_of(pipe).items()
+    return {
+        name: value
+        for name, value in variables
+        if name not in _NOT_OF_THE_LOOP and name[0] == "_" and hasattr(type(pipe), name[1:])
+    }
 
 
 def is_guided(pipe: DiffusionPipeline, arguments: Mapping[str, Any]) -> bool:

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from wrapper.attention.processor import ParallelProcessor, parallel_class_for
-from wrapper.attention.redirect import Site
+from wrapper.attention.redirect import Site, receiver
 from wrapper.compat import CHECKPOINT_FUNCTION, children_of
 from wrapper.distributed.layout import Layout
 from wrapper.plans.language import LOCAL, Arguments, LayerRule, OutputRule, Plan, Rule
 from wrapper.plans.paths import find, positional_names
-from wrapper.plans.validation import processor_sites, validate_plan
+from wrapper.plans.validation import only_splits, processor_sites, validate_plan
 from wrapper.runtime.hooks import Call, Hook, around, attached, replacing_methods
 
 
@@ -50,6 +50,9 @@ class Binding:
             if path
             for module in find(model, path)
         ]
+        self.blocks = [block for path in plan.blocks for block in find(model, path)]
+        self.gathering = [module for module, _, rule in self._outputs if not only_splits(rule)]
+        self._is_checked = False
         self._layers: list[tuple[nn.Module, LayerRule]] = [
             (layer, rule) for kind, rule in plan.layers.items() for layer in model.modules() if isinstance(layer, kind)
         ]
@@ -68,6 +71,13 @@ class Binding:
     def fits(self, plan: Plan) -> bool:
         """Whether this is `plan`, and the model still has the modules, processors and hooks that it was bound to."""
         return plan is self.plan and self._structure.is_unchanged()
+
+    def prepare(self, model: nn.Module, arguments: Arguments, layout: Layout) -> None:
+        if self.plan.check is not None and not self._is_checked:
+            self.plan.check(model)
+            self._is_checked = True
+        if self.plan.prepare is not None:
+            self.plan.prepare(model, arguments, layout)
 
     def split_inputs(self, arguments: Arguments, layout: Layout) -> None:
         """Apply the rules for the model's own arguments, in place."""
@@ -102,6 +112,7 @@ class Binding:
             processor.layout = layout
             yield vars(module), "processor", processor
         yield from self._sites.values()
+        yield vars(receiver), "has_stand_ins", True
         if (checkpoint := vars(model).get(CHECKPOINT_FUNCTION)) is not None:
             yield vars(model), CHECKPOINT_FUNCTION, partial(self._checkpoint, checkpoint, model, layout)
 

@@ -1,24 +1,26 @@
-"""One call of a wrapped pipeline, from the ranks' agreement to their last barrier."""
+"""One call of a wrapped pipeline, from the ranks' first agreement to their last."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from wrapper.compat import uncompiled
+from wrapper.compat import is_learning_to_prefetch, uncompiled
 from wrapper.distributed.agreement import check_agreement, share_random_state
 from wrapper.distributed.mesh import ALONE, Mesh, current_mesh
 from wrapper.plans.language import Arguments, Plan
-from wrapper.reports import note_fallback
-from wrapper.runtime.adapter import CALLBACKS, DENOISERS, denoisers_of, is_text_encoder, models_of, stepping_models_of
+from wrapper.runtime import adapter, own_code
 from wrapper.runtime.features import set_setup, setup_of
-from wrapper.runtime.generation import Generation
+from wrapper.runtime.generation import Generation, current_generation
 from wrapper.runtime.guidance import Guidance
+from wrapper.runtime.lockstep import Lockstep
 from wrapper.runtime.model import ParallelModel
 from wrapper.runtime.proxies import CallbackProxy
-from wrapper.runtime.state import ModelState, settings_in
+from wrapper.runtime.state import ModelState, ambient_settings, settings_in
 from wrapper.runtime.steps import Steps
 
 _REMEDY = (
@@ -27,21 +29,29 @@ _REMEDY = (
 )
 
 
-def call_pipeline(pipe: DiffusionPipeline, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    mesh, stock = mesh_of(pipe), stock_class_of(pipe)
-    with mesh.collective_call():
-        call = inspect.signature(stock.__call__).bind(pipe, *args, **kwargs)
+class _Peculiarities(NamedTuple):
+    """What a rank may have that others do not."""
+
+    has_callback: bool
+    hooks: dict[str, int]  # how many of torch's are on each module that has any
+    learning: list[bool]  # for each model, whether its offloading must still see a whole forward
+
+
+def call_pipeline(pipe: DiffusionPipeline, loop: type, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    """Run the `__call__` of `loop`, which is the pipeline's stock class or one of its bases."""
+    mesh = mesh_of(pipe)
+    with mesh.collective_call(), ExitStack() as checks:
+        call = inspect.signature(loop.__call__).bind(pipe, *args, **kwargs)
         call.apply_defaults()
-        generation = _agree_and_prepare(pipe, dict(call.arguments), mesh)
-        for name in CALLBACKS:
-            if call.arguments.get(name) is not None:
-                call.arguments[name] = CallbackProxy(call.arguments[name])
+        generation = _agree_and_prepare(pipe, loop, adapter.named_arguments(call), mesh, checks)
+        adapter.replace_callbacks(call, lambda callback: CallbackProxy(callback, generation))
         with generation.running():
-            _plan_guidance(generation)
-            result = stock.__call__(*call.args, **call.kwargs)
+            result = loop.__call__(*call.args, **call.kwargs)
+            if generation.lockstep is not None:
+                generation.lockstep.finish()
+        checks.close()
         for feature in sorted(generation.features, key=str):
             feature.end_call(mesh)
-        mesh.barrier()  # A rank may have failed after its last transfer.
         set_setup(pipe, replace(setup_of(pipe), report=generation.report))
     return result
 
@@ -52,7 +62,7 @@ def stock_class_of(pipe: DiffusionPipeline) -> type:
 
 def mesh_of(pipe: DiffusionPipeline) -> Mesh:
     # Its models may have been wrapped through another pipeline.
-    wrapped = [parallel for model in stepping_models_of(pipe) if (parallel := ParallelModel.of(model))]
+    wrapped = [parallel for model in adapter.stepping_models_of(pipe) if (parallel := ParallelModel.of(model))]
     needs_ranks = any(parallel.needs_ranks for parallel in wrapped)
     needs_ranks |= any(feature.needs_ranks for feature in setup_of(pipe).features.values())
     return current_mesh() if needs_ranks else ALONE
@@ -61,7 +71,7 @@ def mesh_of(pipe: DiffusionPipeline) -> Mesh:
 def plans_of(pipe: DiffusionPipeline) -> dict[nn.Module, Plan | None]:
     """The plan by which each model's tokens are divided in this pipeline's calls, if they are."""
     plans: dict[nn.Module, Plan | None] = {}
-    for model in stepping_models_of(pipe):
+    for model in adapter.stepping_models_of(pipe):
         parallel = ParallelModel.of(model)
         if parallel is None or parallel.plan is None:
             plans[model] = None
@@ -70,56 +80,106 @@ def plans_of(pipe: DiffusionPipeline) -> dict[nn.Module, Plan | None]:
     return plans
 
 
-def why_guidance_stays_whole(pipe: DiffusionPipeline) -> str:
-    """Empty if we know what the pipeline does with its models' results, and may hand it placeholders and shards."""
-    home = stock_class_of(pipe).__call__.__module__
+def why_guidance_stays_whole(pipe: DiffusionPipeline, loop: type) -> str:
+    """Empty if we know what `loop` does with its models' results, and may hand it placeholders and shards."""
+    home = loop.__call__.__module__
     for model, plan in plans_of(pipe).items():
         name = type(model).__name__
         if plan is None:
             return f"{name} is not divided"
-        if plan.guidance is None and model in denoisers_of(pipe):
+        if plan.guidance is None and model in adapter.denoisers_of(pipe):
             return f"the plan for {name} does not say how it is guided"
         if home not in plan.pipelines and home.rpartition(".")[0] not in plan.pipelines:
             return f"the plan for {name} does not know the denoising loop in {home}"
         if getattr(model, "is_cache_enabled", False):
             return "diffusers' caches count the forwards, so each rank has to make all of them"
+        if own_code.replaced_forward(model):
+            return f"the forward of {name} has been replaced, and may count its calls"
     return ""
 
 
-def _agree_and_prepare(pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> Generation:
+def _agree_and_prepare(
+    pipe: DiffusionPipeline, loop: type, arguments: Arguments, mesh: Mesh, checks: ExitStack
+) -> Generation:
+    """`checks` gets those that the call's end must pass."""
     setup = setup_of(pipe)
     features = tuple(setup.features.values())
+    lockstep, learning = None, set[nn.Module]()
     if mesh.cpu_group is not None:
-        settings = {
-            "pipeline": type(pipe).__name__,
-            "features": sorted(map(str, features)),
-            "options": str(setup.options),
-            "exchange": mesh.whole.exchange,
-        }
-        check_agreement(arguments | settings | _state_of(pipe), mesh, _REMEDY)
+        lockstep, learning = _agree(pipe, arguments, mesh, checks)
     for feature in features:
         feature.apply(pipe)
-    mesh.measure_links()
+    mesh.connect()
     share_random_state(mesh)
-    return Generation(mesh, plans_of(pipe), setup.options, features, pipe, arguments, Steps())
+
+    generation = Generation(mesh, plans_of(pipe), setup.options, features, pipe, arguments, Steps(), lockstep)
+    if (outer := current_generation.get()) is not None and outer.pipe is pipe:  # A subclass calls its base's loop.
+        generation.report, generation.reached = outer.report, outer.reached
+    generation.why_unguided = why_guidance_stays_whole(pipe, loop)
+    if not generation.why_unguided:
+        generation.guidance = Guidance(mesh, learning)
+    for model, plan in generation.plans.items():
+        if plan is not None and own_code.replaced_forward(model):
+            checks.enter_context(model.register_forward_hook(generation.check_was_reached))
+    return generation
 
 
-def _state_of(pipe: DiffusionPipeline) -> dict[str, object]:
-    scheduler = getattr(pipe, "scheduler", None)
-    state: dict[str, object] = {
+def _agree(
+    pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh, checks: ExitStack
+) -> tuple[Lockstep, set[nn.Module]]:
+    """Compare all that the call starts from. Also returns the models that any rank's offloading must still see run."""
+    setup, models, states = setup_of(pipe), adapter.stepping_models_of(pipe), _model_states(pipe)
+    scheduler = vars(pipe).get("scheduler")
+    values = {
+        **adapter.decisive_arguments(arguments),
+        "pipeline": type(pipe).__name__,
+        "features": sorted(map(str, setup.features.values())),
+        "options": str(setup.options),
+        "exchange": mesh.whole.exchange,
+        "torch's settings": ambient_settings(),
         "scheduler": {"class": type(scheduler).__name__, **settings_in(getattr(scheduler, "config", {}))},
-        "models": [type(model).__name__ for model in stepping_models_of(pipe)],
+        "models": [type(model).__name__ for model in models],
     }
-    for name, model in models_of(pipe).items():
-        if name in (*DENOISERS, "controlnet") or is_text_encoder(name):
+    hooks = {f"{name}{path}": count for name, state in states.items() for path, count in state.hooks.items()}
+    own = _Peculiarities(adapter.has_callback(arguments), hooks, [is_learning_to_prefetch(model) for model in models])
+    ranks = check_agreement(values | states, mesh, _REMEDY, own)
+    for model in models:
+        if parallel := ParallelModel.of(model):
+            parallel.note_agreement()
+
+    has_callbacks = any(rank.has_callback for rank in ranks)
+    if has_callbacks:
+        checks.enter_context(_comparing_models_again(pipe, mesh))
+    if any(rank.hooks != hooks for rank in ranks):
+        uneven = [path for path, count in hooks.items() if any(rank.hooks.get(path) != count for rank in ranks)]
+        checks.enter_context(_comparing_hooks(pipe, uneven, mesh))
+    learning = {model for index, model in enumerate(models) if any(rank.learning[index] for rank in ranks)}
+    return Lockstep(mesh, pipe, arguments, has_callbacks), learning
+
+
+def _model_states(pipe: DiffusionPipeline) -> dict[str, ModelState]:
+    """Of the models whose forwards join the ranks' tokens. What the others make is compared in the first step."""
+    states = {}
+    for name, model in adapter.models_of(pipe).items():
+        if name in adapter.STEPPING_MODELS:
             parallel = ParallelModel.of(uncompiled(model))
-            state[name] = ModelState(uncompiled(model)) if parallel is None else parallel.state()
-    return state
+            states[name] = ModelState(uncompiled(model)) if parallel is None else parallel.state()
+    return states
 
 
-def _plan_guidance(generation: Generation) -> None:
-    reason = why_guidance_stays_whole(generation.pipe)
-    if not reason:
-        generation.guidance = Guidance(generation.mesh)
-    elif generation.mesh.cfg.size > 1:
-        note_fallback(f"Guidance is not split, because {reason}. The ranks of both halves divide the tokens instead.")
+@contextmanager
+def _comparing_models_again(pipe: DiffusionPipeline, mesh: Mesh) -> Iterator[None]:
+    yield
+    remedy = "The step callback has changed it, and must do the same on every rank of a replica."
+    check_agreement(_model_states(pipe), mesh, remedy)
+
+
+@contextmanager
+def _comparing_hooks(pipe: DiffusionPipeline, paths: list[str], mesh: Mesh) -> Iterator[None]:
+    """Hooks that only some ranks have may look, as a profiler's do, but must change nothing."""
+    models, active = adapter.models_of(pipe), set[str]()
+    parts = {path: path.partition(".") for path in paths}
+    modules = {path: uncompiled(models[name]).get_submodule(rest) for path, (name, _, rest) in parts.items()}
+    with own_code.noting_active_hooks(modules, active):
+        yield
+    check_agreement({"the hooks that change a module's values": sorted(active)}, mesh, _REMEDY)

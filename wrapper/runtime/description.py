@@ -9,8 +9,8 @@ from wrapper.compat import uncompiled
 from wrapper.distributed.mesh import ALONE, Mesh, current_mesh
 from wrapper.plans.language import Batched, Plan
 from wrapper.reports import Report
-from wrapper.runtime.adapter import check_is_pipeline, controlnets_of, denoisers_of, models_of
-from wrapper.runtime.call import mesh_of, plans_of, why_guidance_stays_whole
+from wrapper.runtime.adapter import check_is_pipeline, controlnets_of, denoisers_of, loops_of, models_of
+from wrapper.runtime.call import mesh_of, plans_of, stock_class_of, why_guidance_stays_whole
 from wrapper.runtime.features import setup_of
 from wrapper.runtime.model import ParallelModel
 from wrapper.runtime.replacement import Replacement
@@ -86,10 +86,12 @@ def _mesh_lines(subject: object, mesh: Mesh) -> Iterator[str]:
 def _guidance(pipe: DiffusionPipeline, mesh: Mesh) -> str:
     if mesh.cfg.size == 1:
         return "not split, because cfg_degree is 1"
-    if reason := why_guidance_stays_whole(pipe):
-        return f"not split, because {reason}"
+    reasons = [why_guidance_stays_whole(pipe, loop) for loop in loops_of(stock_class_of(pipe))]
+    if all(reasons):
+        return f"not split, because {reasons[0]}"
     plan = plans_of(pipe)[denoisers_of(pipe)[0]]
     share = "half of the batch" if plan and isinstance(plan.guidance, Batched) else "one of the two forwards"
+    share += " within super().__call__" if reasons[0] else ""
     return f"each half of the ranks takes {share}; an unguided step divides its tokens over both halves"
 
 

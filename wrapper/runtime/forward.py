@@ -13,12 +13,18 @@ from wrapper.reports import note_fallback
 from wrapper.runtime.binding import Binding
 from wrapper.runtime.generation import Generation
 from wrapper.runtime.guidance import Assignment
+from wrapper.runtime.hooks import attached
+from wrapper.runtime.own_code import BlockWatch, replaced_forward
+from wrapper.runtime.state import ShardState
 
 
 class Weights(Protocol):
     """Weights that the ranks must fetch together, block by block."""
 
-    serial: int  # tells apart the sharded models of a mesh, alike on all of its ranks
+    def state(self) -> ShardState: ...
+
+    def note_agreement(self) -> None:
+        """The ranks have compared the last `state`, and found it alike."""
 
     def fetching(self, model: nn.Module) -> AbstractContextManager[None]:
         """While this lasts, each block fetches its weights when it is called."""
@@ -41,6 +47,7 @@ class Forward:
         weights: Weights | None,
     ) -> None:
         self.model, self.arguments, self.generation, self.weights = model, arguments, generation, weights
+        generation.begin_forward(model, arguments)
         is_guided = generation.is_guided()
         history = generation.steps.count_forward(model, arguments, is_guided) if generation.steps else None
         if binding is None:
@@ -52,6 +59,7 @@ class Forward:
         options = EXACT if torch.is_grad_enabled() else generation.options
         self.layout = Layout(self.assignment.grid, self.assignment.local_residuals, options, history)
         self._binding = binding if self.assignment.grid.ranks.size > 1 else None
+        self._watch: BlockWatch | None = None
 
     def attach(self, hooks: ExitStack) -> None:
         """Hook the model until `hooks` closes, and split the arguments. Later hooks go outside earlier ones."""
@@ -61,13 +69,17 @@ class Forward:
             hooks.enter_context(feature.around(self))
         if self._binding is None:
             return
-        if self._binding.plan.prepare is not None:
-            self._binding.plan.prepare(self.model, self.arguments, self.layout)
+        self._binding.prepare(self.model, self.arguments, self.layout)
         self._binding.split_inputs(self.arguments, self.layout)
         hooks.enter_context(self._binding.attached(self.model, self.layout))
+        if replaced_forward(self.model):  # Guidance is then not split, so all ranks are here.
+            self._watch = BlockWatch(self.model, self._binding.blocks, self.generation.mesh)
+            hooks.enter_context(attached(self._watch.hooks(self._binding.gathering)))
 
     def result(self, output: Any) -> Any:
         """What the caller gets, from this rank's output. That is None if other ranks compute it."""
+        if self._watch is not None:
+            self._watch.finish()
         if self._binding is not None and self.assignment.computes:
             output = self._binding.gather_output(output, self.layout)
             self._report_segments()

@@ -4,17 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from diffusers import DiffusionPipeline
 from torch import nn
 
 from wrapper.distributed.layout import EXACT, Options
 from wrapper.distributed.mesh import ALONE, Mesh
-from wrapper.plans.language import Arguments, Plan
-from wrapper.reports import Report, current_report
+from wrapper.plans.language import Arguments, Plan, Residuals
+from wrapper.reports import Report, current_report, note_fallback
 from wrapper.runtime import adapter
 from wrapper.runtime.features import Feature
 from wrapper.runtime.guidance import Guidance
+from wrapper.runtime.lockstep import Lockstep
+from wrapper.runtime.own_code import bypass_refusal
 from wrapper.runtime.steps import Steps
 
 
@@ -29,7 +32,10 @@ class Generation:
     pipe: DiffusionPipeline | None = None
     arguments: Arguments = field(default_factory=dict)  # of the pipeline's call
     steps: Steps | None = None  # only in a pipeline
+    lockstep: Lockstep | None = None  # only in a pipeline on several ranks
     guidance: Guidance | None = None  # only if we know what the pipeline does with its models' results
+    why_unguided: str = ""  # the reason why there is no `guidance`, in a pipeline
+    reached: set[nn.Module] = field(default_factory=set)  # the models whose replaced forward has run
     report: Report = field(default_factory=Report)
 
     @contextmanager
@@ -44,19 +50,49 @@ class Generation:
             self.start_afresh()
             if self.guidance is not None:
                 self.guidance.forget()
+            if self.lockstep is not None:
+                self.lockstep.forget()
+
+    def begin_forward(self, model: nn.Module, arguments: Arguments) -> None:
+        self.reached.add(model)
+        if self.why_unguided and self.mesh.cfg.size > 1:
+            note_fallback(
+                f"Guidance is not split, because {self.why_unguided}. "
+                "The ranks of both halves divide the tokens instead."
+            )
+        if self.lockstep is not None:
+            plan = self.plans[model]
+            rules = {} if plan is None else plan.inputs.get("", {})
+            # A ControlNet's residuals may be divided already.
+            whole = {name: value for name, value in arguments.items() if not isinstance(rules.get(name), Residuals)}
+            self.lockstep.before_forward(model, whole, may_wait=self.guidance is None or self.guidance.first is None)
+
+    def check_was_reached(self, model: nn.Module, *_: object) -> None:
+        """A hook for after a forward that someone has replaced."""
+        if model not in self.reached:
+            raise bypass_refusal(model)
 
     def is_guided(self) -> bool:
         return self.pipe is not None and adapter.is_guided(self.pipe, self.arguments)
 
-    def end_step(self) -> None:
-        """The pipeline is about to step its scheduler."""
+    def step_scheduler(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.guidance is not None:
             self.guidance.end_step()
         if self.steps is not None:
             self.steps.advance()
+        if self.lockstep is None:
+            return scheduler.step(*args, **kwargs)
+        self.lockstep.before_scheduler_step(scheduler)
+        output = scheduler.step(*args, **kwargs)
+        self.lockstep.after_scheduler_step(output)
+        return output
+
+    def set_timesteps(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.start_afresh()
+        return scheduler.set_timesteps(*args, **kwargs)
 
     def start_afresh(self) -> None:
-        """The pipeline sets new timesteps, to which nothing from earlier steps applies."""
+        """Nothing from earlier steps applies to new timesteps."""
         if self.steps is not None:
             self.steps.forget()
 

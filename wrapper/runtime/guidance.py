@@ -38,8 +38,10 @@ class Assignment:
 class Guidance:
     """Deals out the forwards of one call of a known pipeline."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, learning: set[nn.Module]) -> None:
         self.mesh = mesh
+        self.learning = learning  # models whose offloading learns from their first forward, which no rank may pass by
+        self.is_step_whole = False
         self.first: Tensor | None = None  # the first call's result, or its placeholder, until it has been exchanged
         self.keep_up: Callable[[], None] | None = None  # what this half must still run, if no second call comes
 
@@ -47,14 +49,19 @@ class Guidance:
         """For a batched call this also cuts `arguments` down to this rank's half."""
         if self.mesh.cfg.size > 1 and isinstance(plan.guidance, Batched):
             return self._halve_batch(plan.guidance, arguments)
+        if model in self.learning:
+            self.learning.remove(model)
+            self.is_step_whole = True
         if self.mesh.cfg.size == 1 or not is_guided:
             return Assignment(self.mesh.whole, local_residuals=True)
-        if not isinstance(plan.guidance, TwoCalls):  # A ControlNet, of whose result both branches need all.
+        # A ControlNet has no turn: both branches need all of its result.
+        if self.is_step_whole or not isinstance(plan.guidance, TwoCalls):
             return Assignment(self.mesh.whole)
         return self._take_turn(model, plan.guidance, arguments)
 
     def end_step(self) -> None:
         """If the prediction was wrong and no second call came, the scheduler still needs the first one's result."""
+        self.is_step_whole = False
         if self.first is None:
             return
         note_fallback("A step that seemed guided made only one forward, so half of the ranks were idle in it.")

@@ -17,7 +17,7 @@ from wrapper.runtime.forward import Forward, Weights
 from wrapper.runtime.generation import Generation, current_generation
 from wrapper.runtime.hooks import Call
 from wrapper.runtime.planned import PlannedForward
-from wrapper.runtime.state import ModelState
+from wrapper.runtime.state import ModelState, ambient_settings
 
 _DIRECT_CALL_REMEDY = (
     "Give the model the same weights and inputs on every rank of a replica. Seed the generator alike, "
@@ -41,7 +41,11 @@ class ParallelModel(PlannedForward):
 
     def state(self) -> ModelState:
         """What must be alike on all ranks, apart from the inputs."""
-        return ModelState(self.model, None if self.weights is None else self.weights.serial)
+        return ModelState(self.model, None if self.weights is None else self.weights.state())
+
+    def note_agreement(self) -> None:
+        if self.weights is not None:
+            self.weights.note_agreement()
 
     def remove(self) -> None:
         if self.weights is not None:
@@ -97,10 +101,16 @@ class ParallelModel(PlannedForward):
         mesh = current_mesh() if self.needs_ranks else ALONE
         stack.enter_context(mesh.collective_call())
         if mesh.cpu_group is not None:
-            values = {"model": type(self.model).__name__, "exchange": mesh.whole.exchange, "its state": self.state()}
+            values = {
+                "model": type(self.model).__name__,
+                "exchange": mesh.whole.exchange,
+                "torch's settings": ambient_settings(),
+                "its state": self.state(),
+            }
             # Ranks that only share weights may have inputs of their own.
             check_agreement(values if self.plan is None else values | arguments, mesh, _DIRECT_CALL_REMEDY)
-            mesh.measure_links()
+            self.note_agreement()
+            mesh.connect()
         generation = Generation(mesh, {self.model: self.plan})
         stack.enter_context(generation.running())
         self.report = generation.report

@@ -6,7 +6,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from wrapper.compat import execution_device, offload_again, offload_device
-from wrapper.distributed.mesh import own_device
+from wrapper.distributed.cards import own_device
 from wrapper.errors import UsageError
 from wrapper.runtime.hooks import Call
 

@@ -7,11 +7,12 @@ from typing import Any, SupportsIndex, TypeVar
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from wrapper.runtime.adapter import models_of
+from wrapper.runtime.adapter import loops_of, models_of
 from wrapper.runtime.call import call_pipeline, stock_class_of
 from wrapper.runtime.features import Feature, set_setup, setup_of
+from wrapper.runtime.hooks import Call
 from wrapper.runtime.offload import OFFLOAD_METHODS, move_offloading, on_own_device
-from wrapper.runtime.proxies import FollowedScheduler
+from wrapper.runtime.proxies import FollowedScheduler, shared_interrupt
 from wrapper.runtime.replacement import Replacement
 
 Pipeline = TypeVar("Pipeline", bound=DiffusionPipeline)
@@ -70,16 +71,12 @@ def restore(pipe: _Wrapped) -> _Wrapped:
 def _parallel_class(stock: type) -> type[DiffusionPipeline]:
     """A subclass of the same name, because Python looks `__call__` up on the class."""
 
-    @functools.wraps(stock.__call__)
-    def __call__(pipe: DiffusionPipeline, *args: Any, **kwargs: Any) -> Any:
-        return call_pipeline(pipe, args, kwargs)
-
     def __reduce_ex__(pipe: DiffusionPipeline, protocol: SupportsIndex) -> tuple[Any, ...]:
         """pickle finds a class by its name, which leads to the stock one."""
         return _new_parallel_pipeline, (stock,), *object.__reduce_ex__(pipe, 2)[2:]
 
     members = {
-        "__call__": __call__,
+        "__call__": _taking_over(stock),
         "__reduce_ex__": __reduce_ex__,
         "__module__": stock.__module__,
         "__doc__": stock.__doc__,
@@ -87,7 +84,19 @@ def _parallel_class(stock: type) -> type[DiffusionPipeline]:
         "scheduler": FollowedScheduler(),
         **{name: on_own_device(getattr(stock, name)) for name in OFFLOAD_METHODS},
     }
-    return type(stock.__name__, (stock,), members)
+    if isinstance(interrupt := getattr(stock, "interrupt", None), property):
+        members["interrupt"] = shared_interrupt(interrupt)
+    # These come just before the bases that they extend, where a subclass's `super().__call__` finds them.
+    inner = [type(loop.__name__, (loop,), {"__call__": _taking_over(loop)}) for loop in loops_of(stock)[1:]]
+    return type(stock.__name__, (stock, *inner), members)
+
+
+def _taking_over(loop: type) -> Call:
+    @functools.wraps(loop.__call__)
+    def __call__(pipe: DiffusionPipeline, /, *args: Any, **kwargs: Any) -> Any:
+        return call_pipeline(pipe, loop, args, kwargs)
+
+    return __call__
 
 
 def _new_parallel_pipeline(stock: type) -> DiffusionPipeline:

@@ -1,14 +1,16 @@
-"""Stand-ins that a pipeline's own code gets for its scheduler and callbacks, so that we can follow its loop.
+"""Stand-ins that a pipeline's own code gets for its scheduler, callbacks and `interrupt`, to follow its loop.
 
 The real objects are never changed. A copy or a pickle of a stand-in is one of the real object.
 """
 
 import functools
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, SupportsIndex
 
 from diffusers import DiffusionPipeline
+from torch import Tensor
 
+from wrapper.compat import INTERRUPT
 from wrapper.runtime.generation import IN_CALLBACK, Generation, as_current, current_generation
 from wrapper.runtime.hooks import Call
 
@@ -37,13 +39,27 @@ class _Proxy:
 
 
 class CallbackProxy(_Proxy):
-    """A forward that the user's callback makes is a direct call, and not one of the step's."""
+    """Notes what the user's callback changes. A forward that it makes is a direct call, and not one of the step's."""
 
-    __slots__ = ()
+    __slots__ = ("_generation",)
+
+    def __init__(self, callback: Call, generation: Generation) -> None:
+        # A subclass may hand the stand-in that it was given to its base's loop.
+        super().__init__(callback.__wrapped__ if type(callback) is CallbackProxy else callback)
+        object.__setattr__(self, "_generation", generation)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with as_current(IN_CALLBACK):
-            return self.__wrapped__(*args, **kwargs)
+        lockstep = self._generation.lockstep
+        # The last argument is a dictionary of tensors or, for the older kind of callback, the latents.
+        given = args[-1] if args else None
+        tensors = dict(given) if isinstance(given, dict) else {"latents": given}
+        with nullcontext() if lockstep is None else lockstep.watching_callback(tensors), as_current(IN_CALLBACK):
+            result = self.__wrapped__(*args, **kwargs)
+            if isinstance(result, dict):
+                tensors.update(
+                    {name: value for name, value in result.items() if name in tensors or isinstance(value, Tensor)}
+                )
+        return result
 
 
 class _SchedulerProxy(_Proxy):
@@ -55,11 +71,11 @@ class _SchedulerProxy(_Proxy):
 
     @property
     def step(self) -> Call:
-        return _after(self._generation.end_step, self.__wrapped__.step)
+        return _through(self._generation.step_scheduler, self.__wrapped__, self.__wrapped__.step)
 
     @property
     def set_timesteps(self) -> Call:
-        return _after(self._generation.start_afresh, self.__wrapped__.set_timesteps)
+        return _through(self._generation.set_timesteps, self.__wrapped__, self.__wrapped__.set_timesteps)
 
     def __bool__(self) -> bool:
         return bool(self.__wrapped__)
@@ -86,10 +102,24 @@ class FollowedScheduler:
         del vars(pipe)["scheduler"]
 
 
-def _after(event: Callable[[], None], method: Call) -> Call:
-    @functools.wraps(method)  # Pipelines read its signature.
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        event()
-        return method(*args, **kwargs)
+def shared_interrupt(stock: property) -> property:
+    """The `interrupt` that a loop reads before each step: true on all ranks if it is on any."""
 
-    return announced
+    def interrupt(pipe: DiffusionPipeline) -> Any:
+        own, generation = stock.__get__(pipe), current_generation.get()
+        if generation is None or generation.pipe is not pipe or generation.lockstep is None:
+            return own
+        is_interrupted = generation.lockstep.meet(bool(own))
+        if is_interrupted:
+            vars(pipe)[INTERRUPT] = True
+        return is_interrupted
+
+    return stock.getter(interrupt)
+
+
+def _through(follower: Call, scheduler: object, method: Call) -> Call:
+    @functools.wraps(method)  # Pipelines read its signature.
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        return follower(scheduler, *args, **kwargs)
+
+    return followed

@@ -5,15 +5,26 @@ It is read before every call, so reading it has to be quick: settings are taken 
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from wrapper.compat import LORA_SWITCHES, OFFLOAD_HOOKS, children_of, diffusers_hooks, inner_tensor, saved_tensors_of
+from wrapper.compat import (
+    LORA_SWITCHES,
+    OFFLOAD_HOOKS,
+    children_of,
+    diffusers_hooks,
+    function_modes,
+    inner_tensor,
+    saved_tensors_of,
+    torch_hooks,
+)
 from wrapper.distributed.agreement import Evidence
+from wrapper.runtime.own_code import replaced_forward
 
 SAMPLE_SIZE = 8  # numbers of each weight, evenly spaced from its first to its last
 _PLAIN = frozenset({bool, int, float, str})
@@ -27,26 +38,54 @@ Settings = dict[str, object]
 class ModelState(Evidence):
     """A model's modules, their settings, processors and hooks, and a sample of each weight."""
 
-    def __init__(self, model: nn.Module, shards: int | None = None) -> None:
+    def __init__(self, model: nn.Module, shards: "ShardState | None" = None) -> None:
         self.shards = shards
+        self.hooks: dict[str, int] = {}  # how many of torch's each module has. Ranks may differ in these.
         self.settings: dict[str, Settings] = {}
         weights: dict[str, Tensor] = {}
+        replaced_by_class: dict[type, str] = {}
         for path, module in _walk(model, "model"):
-            self.settings[path] = _module_settings(module)
+            self.settings[path] = module_settings(module)
+            if "forward" in vars(module):
+                replacement = replaced_forward(module)
+            elif (replacement := replaced_by_class.get(type(module), "?")) == "?":
+                replacement = replaced_by_class[type(module)] = replaced_forward(module)
+            if replacement:
+                self.settings[path]["forward"] = replacement
+            if hooks := sum(map(len, torch_hooks(module))):
+                self.hooks[path.removeprefix("model")] = hooks
             for name, weight in saved_tensors_of(module):
                 weights[f"{path}.{name}"] = weight
         self.settings["model.config"] = settings_in(getattr(model, "config", {}))
-        self.names = list(weights)
-        self.samples, self.tolerances = _sample(list(weights.values()))
+        self.sample = WeightSample(weights)
 
     def difference(self, other: "ModelState") -> tuple[str, str] | None:  # type: ignore[override]
-        if self.shards != other.shards:
-            return _shards_text(self.shards), _shards_text(other.shards)
         for path in {**self.settings, **other.settings}:
             ours, theirs = self.settings.get(path, {}), other.settings.get(path, {})
             for name in {**ours, **theirs}:
                 if ours.get(name) != theirs.get(name):
                     return f"{path}.{name} = {ours.get(name)!r}", repr(theirs.get(name))
+        if self.shards is None or other.shards is None:
+            if self.shards is not other.shards:
+                return ("whole weights", "shards") if self.shards is None else ("shards", "whole weights")
+        elif self.shards.have_changed != other.shards.have_changed:
+            return ("changed its shards", "not") if self.shards.have_changed else ("not changed its shards", "done so")
+        elif difference := self.shards.origin.difference(other.shards.origin):
+            return difference
+        return self.sample.difference(other.sample)
+
+
+class WeightSample:
+    """A few numbers of each weight. Those of shards and of weights that are offloaded to the meta device are NaN."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self.names = list(weights)
+        self.dtypes = sorted({str(weight.dtype) for weight in weights.values()})
+        self.samples, self.tolerances = _sample(list(weights.values()))
+
+    def difference(self, other: "WeightSample") -> tuple[str, str] | None:
+        if self.dtypes != other.dtypes:
+            return f"weights in {', '.join(self.dtypes)}", ", ".join(other.dtypes)
         if self.names != other.names:
             return f"{len(self.names)} weights", f"{len(other.names)}, or others"
         # Fusing a LoRA on different cards may round differently. NaN, for what a rank cannot read, compares as equal.
@@ -57,6 +96,43 @@ class ModelState(Evidence):
         return None
 
 
+class ShardState(NamedTuple):
+    """Each rank has other rows of sharded weights, so they are compared by where they came from."""
+
+    origin: WeightSample
+    have_changed: bool  # on this rank, since the ranks last agreed
+
+
+def ambient_settings() -> Settings:
+    """Those of torch, on this thread, that change what a forward computes or sends."""
+    return {
+        "autocast": [
+            str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
+        ],
+        "function modes": [type(mode).__name__ for mode in function_modes()],
+    }
+
+
+def variables_of(holder: object) -> Settings:
+    """An object's numbers, strings and tensors, private ones too, and copies of its containers of plain values."""
+    variables: Settings = {}
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if type(value) in _PLAIN or isinstance(value, Tensor):
+            variables[name] = value
+        elif type(value) in _CONTAINERS and _is_plain(value):
+            variables[name] = type(value)(value)
+    return variables
+
+
+def one_of_each_kind(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
+    """Of each model, the first module of each class and kind of processor."""
+    found: dict[object, tuple[str, nn.Module]] = {}
+    for index, model in enumerate(models):
+        for path, module in _walk(model, f"{type(model).__name__} {index}" if index else type(model).__name__):
+            found.setdefault((index, type(module), type(vars(module).get("processor"))), (path, module))
+    return dict(found.values())
+
+
 def settings_in(holder: object) -> Settings:
     """The public numbers and strings of a mapping or an object, and its lists and dictionaries of such."""
     items = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
@@ -64,20 +140,23 @@ def settings_in(holder: object) -> Settings:
     for name, value in items.items():
         if (name[0] == "_" and name not in LORA_SWITCHES) or name in _HARMLESS:
             continue
-        if type(value) in _PLAIN or (type(value) in _CONTAINERS and _is_plain(value)):
+        if type(value) in _PLAIN:
             settings[name] = value
+        elif type(value) in _CONTAINERS:
+            if _is_plain(value):
+                settings[name] = type(value)(value)
         elif dataclasses.is_dataclass(value):
             settings[name] = settings_in(value)
     return settings
 
 
-def _is_plain(container: list[object] | tuple[object, ...] | dict[object, object]) -> bool:
+def _is_plain(container: Any) -> bool:
     """An empty one is left out, like a cache of tensors, which it may become on some ranks only."""
     values = container.values() if isinstance(container, dict) else container
     return bool(container) and all(type(value) in _PLAIN for value in values)
 
 
-def _module_settings(module: nn.Module) -> Settings:
+def module_settings(module: nn.Module) -> Settings:
     settings = {"__class__": type(module).__name__, **settings_in(vars(module))}
     if (processor := vars(module).get("processor")) is not None:
         settings["processor"] = (type(processor).__name__, settings_in(processor))
@@ -122,7 +201,3 @@ def _sample(weights: list[Tensor]) -> tuple[np.ndarray, np.ndarray]:
         if dtype.is_floating_point:
             tolerances[list(parts)] = max(_LEAST_TOLERANCE, torch.finfo(dtype).eps)
     return samples, tolerances
-
-
-def _shards_text(serial: int | None) -> str:
-    return "whole weights" if serial is None else f"the shards of model number {serial}"

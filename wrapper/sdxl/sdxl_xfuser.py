@@ -8,8 +8,9 @@ from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor
 
 from wrapper.attention import kernels
-from wrapper.attention.call import AttentionCall, as_autocast_would
-from wrapper.compat import tree_map_only
+from wrapper.attention.call import AttentionCall, as_autocast_would, note_modes
+from wrapper.compat import function_modes, tree_leaves, tree_map_only
+from wrapper.distributed.collectives import all_gather
 from wrapper.distributed.layout import Layout
 from wrapper.errors import UnsupportedError, UsageError
 from wrapper.plans.language import LOCAL, Arguments, Batched, Plan
@@ -19,6 +20,7 @@ from wrapper.runtime.division import divide, set_options
 from wrapper.runtime.features import setup_of
 from wrapper.runtime.pipeline import Pipeline
 from wrapper.sdxl.bands import Bands
+from wrapper.sdxl.known_layers import refuse_unknown_layers
 from wrapper.spatial.exchange import BandExchange
 from wrapper.spatial.layers import LAYERS
 
@@ -33,6 +35,8 @@ def _cut_bands(model: UNet2DConditionModel | ControlNetModel, arguments: Argumen
         "A masked IP-Adapter": options.get("ip_adapter_masks") is not None,
         "FreeU": any(getattr(block, "s1", None) for block in getattr(model, "up_blocks", ())),
         "A ControlNet with global_pool_conditions": model.config.get("global_pool_conditions"),
+        "A tensor in cross_attention_kwargs": any(isinstance(leaf, Tensor) for leaf in tree_leaves(options)),
+        "A hint picture in added_cond_kwargs": model.config.get("addition_embed_type") == "image_hint",
         "Training": torch.is_grad_enabled(),
     }
     for name, is_asked_for in refused.items():
@@ -43,6 +47,12 @@ def _cut_bands(model: UNet2DConditionModel | ControlNetModel, arguments: Argumen
     halvings = sum(block.downsamplers is not None for block in model.down_blocks)
     height, width = arguments["sample"].shape[2:]
     bands = layout.notes["bands"] = Bands(height, width, halvings, layout.grid.ranks)
+    for residual in tree_leaves([arguments.get(name) for name in _MAPS]):
+        if residual is not None and bands.ranks.size > 1 and residual.shape[2:] not in bands.sizes:
+            raise UnsupportedError(
+                f"A T2I adapter or ControlNet gives a map of {tuple(residual.shape[2:])}, but this UNet's are "
+                f"{', '.join(map(str, bands.sizes))}, so it cannot be cut into bands. Use one that was made for it."
+            )
     if bands.ranks.size == 1:
         note_fallback("The latent is too small to give each rank a band, so each rank computes all of it.")
     exact_steps = layout.options.exact_steps
@@ -54,15 +64,21 @@ def _cut_bands(model: UNet2DConditionModel | ControlNetModel, arguments: Argumen
 def _attend(call: AttentionCall) -> Tensor:
     """This band's queries attend to its own keys and values while the other bands' arrive, and then to those."""
     bands, exchange = call.layout.notes["bands"], call.layout.notes["exchange"]
-    if bands.ranks.size == 1:
+    if bands.ranks.size == 1 or call.has_context:  # With only_cross_attention, this layer too attends to the text.
         return call.locally()
     if call.mask is not None or call.unsupported:
         raise UnsupportedError(
             f"Self-attention with {call.unsupported or 'a mask'} cannot be cut into bands. Leave it out."
         )
     query, key, value = as_autocast_would(call.query, call.key, call.value)
-    kernels.note_if_unused(call.backend, "Attention over bands")
     lengths = bands.tokens(key.shape[1])
+    if function_modes():
+        note_modes()
+        query, key, value = (
+            all_gather(item.transpose(0, 1), lengths, bands.ranks).transpose(0, 1) for item in (query, key, value)
+        )
+        return kernels.attend(query, key, value, None, call.scale, call.backend).split(lengths, 1)[bands.ranks.rank]
+    kernels.note_if_unused(call.backend, "Attention over bands")
     arriving = [exchange.from_others(tensor.transpose(0, 1), lengths)[0] for tensor in (key, value)]  # tokens first
     own = kernels.attend_partly(query, key, value, None, call.scale)
     key, value = (transfer.wait().transpose(0, 1) for transfer in arriving)
@@ -84,6 +100,7 @@ _PIPELINES = ("stable_diffusion", "stable_diffusion_xl", "controlnet")
 _NO_PAG = "Perturbed-attention guidance is not supported. Use the pipeline without PAG."
 
 PLAN = Plan(
+    check=refuse_unknown_layers,
     prepare=_cut_bands,
     reads=("cross_attention_kwargs",),
     inputs={"": dict.fromkeys(("sample", *_MAPS), _split)},

@@ -1,0 +1,132 @@
+"""Keeping the ranks of one pipeline call alike while it runs.
+
+Each rank runs the whole loop on a copy of its own, and forwards join the ranks' tokens. If the copies came to differ,
+the result would be a blend of them. So what a call starts from is compared, then what its first step makes of that,
+then whatever a callback changes, and at last the latents that it ends with.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from diffusers import DiffusionPipeline
+from torch import Tensor, nn
+
+from wrapper.compat import tree_leaves, tree_map_only
+from wrapper.distributed.agreement import check_agreement, random_state, share_random_state
+from wrapper.distributed.mesh import Mesh
+from wrapper.plans.language import Arguments
+from wrapper.runtime import adapter
+from wrapper.runtime.state import module_settings, one_of_each_kind, variables_of
+
+_CALLBACK_REMEDY = "A callback may look on one rank, but it must make the same changes on every rank of a replica."
+_INPUT_REMEDY = (
+    "The call's arguments were alike, so a tokenizer, an encoder, the VAE or the scheduler is not. "
+    "Make the same changes on every rank of a replica."
+)
+_LOOP_REMEDY = "Something changed them on some ranks only. Make the same changes on every rank of a replica."
+
+
+class _News(NamedTuple):
+    """What one rank may do alone, and all then follow."""
+
+    is_interrupted: bool
+    has_drawn: bool  # random numbers, in a callback
+
+
+class Lockstep:
+    def __init__(self, mesh: Mesh, pipe: DiffusionPipeline, arguments: Arguments, has_callbacks: bool) -> None:
+        self.mesh, self.pipe = mesh, pipe
+        self.has_callbacks = has_callbacks  # on any rank
+        self._generators = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Generator)]
+        self._given = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        self._modules: dict[str, nn.Module] | None = None
+        self._changes: dict[str, object] = {}  # that callbacks have made since the ranks last met
+        self._has_drawn = False
+        self._first_inputs: dict[str, object] | None = {}  # None after the first step
+        self._latents: object = None
+
+    def meet(self, is_interrupted: bool = False) -> bool:
+        """All ranks come here between steps. Returns whether any of them is interrupted."""
+        changes, self._changes = self._changes, {}
+        own, self._has_drawn = _News(is_interrupted, self._has_drawn), False
+        news = check_agreement({"what the step callback changed": changes}, self.mesh, _CALLBACK_REMEDY, own)
+        if any(item.has_drawn for item in news):
+            share_random_state(self.mesh, self._generators)
+        return any(item.is_interrupted for item in news)
+
+    def before_forward(self, model: nn.Module, arguments: Arguments, may_wait: bool) -> None:
+        """`may_wait` is false while the other half of the ranks is busy with its own guidance branch."""
+        if self.has_callbacks and may_wait:
+            self.meet()
+        if self._first_inputs is None:
+            return
+        name = f"the input of {type(model).__name__}"
+        # Unequal shapes would end the forward's transfers in a crash. Values can wait, so that no card is waited for.
+        if may_wait:
+            check_agreement({name: tree_map_only(Tensor, _shape_text, arguments)}, self.mesh, _INPUT_REMEDY)
+        self._first_inputs[name + " in a further forward" * (name in self._first_inputs)] = arguments
+
+    def before_scheduler_step(self, scheduler: object) -> None:
+        if self._first_inputs is not None:
+            inputs, self._first_inputs = self._first_inputs, None
+            schedule = {name: getattr(scheduler, name, None) for name in ("timesteps", "sigmas")}
+            check_agreement({"the scheduler's steps": schedule, **inputs}, self.mesh, _INPUT_REMEDY)
+
+    def after_scheduler_step(self, output: Any) -> None:
+        self._latents = output if isinstance(output, Tensor) else output[0]
+
+    def finish(self) -> None:
+        """It also makes sure that no rank has failed after its last transfer."""
+        if self.has_callbacks:
+            self.meet()
+        check_agreement({"the last latents": self._latents, **(self._first_inputs or {})}, self.mesh, _LOOP_REMEDY)
+
+    def forget(self) -> None:
+        self._first_inputs = self._latents = None
+        self._changes, self._given = {}, {}
+
+    @contextmanager
+    def watching_callback(self, tensors: dict[str, Any]) -> Iterator[None]:
+        """Note what changes meanwhile: the random state, the settings, and `tensors`, in place or by replacement."""
+        before = {**self._settings(), **tree_map_only(Tensor, torch.clone, tensors)}
+        random_before = random_state(self._generators)
+        versions = self._versions()
+        yield
+        self._has_drawn |= not _are_equal(random_before, random_state(self._generators))
+        after = {**self._settings(), **tensors}
+        self._changes |= {name: value for name, value in after.items() if not _are_equal(before.get(name), value)}
+        self._changes |= {name: self._given[name] for name, _ in self._versions().items() - versions.items()}
+
+    def _settings(self) -> dict[str, object]:
+        """It is read twice in each step. So one module stands for all of its kind, until the call's end."""
+        if self._modules is None:
+            self._modules = one_of_each_kind(adapter.stepping_models_of(self.pipe))
+        settings: dict[str, object] = {name: module_settings(module) for name, module in self._modules.items()}
+        settings |= {
+            f"scheduler.{name}": value for name, value in variables_of(vars(self.pipe).get("scheduler")).items()
+        }
+        return settings | {f"pipe.{name}": value for name, value in adapter.loop_settings(self.pipe).items()}
+
+    def _versions(self) -> dict[str, int]:
+        """A callback can reach the call's own arguments too."""
+        return {name: tensor._version for name, tensor in self._given.items() if not tensor.is_inference()}
+
+
+def _shape_text(tensor: Tensor) -> str:
+    return f"a {tensor.dtype} tensor {tuple(tensor.shape)}"
+
+
+def _are_equal(first: object, second: object) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        is_alike = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+        return is_alike and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_are_equal(first[key], second[key]) for key in first)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    return type(first) is type(second) and bool(np.all(first == second))
