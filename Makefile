@@ -57,10 +57,15 @@ bench: .venv/bench
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.speed --link slow
 	$(BIN)/python -m benchmarks.unet --link loopback
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.unet --link slow
-	for name in host vae caches activations memory loading scale fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in host checks vae caches activations memory loading scale fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-gpu-check: .venv/bench
-	$(BIN)/python -m benchmarks.gpu_check
+# It sees the packages of $(PYTHON), so that your own torch is the one that is checked, and adds to them only here.
+gpu-check:
+	$(PYTHON) -c "import torch"
+	$(PYTHON) -m venv .venv-gpu
+	$(PYTHON) -c "import sys; print(*filter(None, sys.path), sep='\n')" > "$$(echo .venv-gpu/lib/*/site-packages)/yours.pth"
+	.venv-gpu/bin/pip install -q -e . pytest torchao
+	.venv-gpu/bin/python -m benchmarks.gpu_check
 
 .venv/dev: setup.cfg
 	$(PYTHON) -m venv .venv

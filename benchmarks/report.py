@@ -4,7 +4,7 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks import fit, host, plots, projection, saved, scale
+from benchmarks import checks, fit, host, plots, projection, saved, scale
 from wrapper.costs import EXCHANGES, LINKS
 
 
@@ -23,7 +23,7 @@ def speed_table(results):
     names = [name for name in dict.fromkeys(name for case in results.values() for name in case) if name != "stock"]
     rows = []
     for case, items in results.items():
-        rounds, seconds = len(items["stock"]["fractions"]), f"{items['stock']['seconds']:.2f}"
+        rounds, seconds = len(items["dit-wrapper"]["fractions"]), f"{items['stock']['seconds']:.2f}"
         rows.append([case, rounds, seconds, *(fraction(items.get(name)) for name in names)])
     distances = [f"{max(items.get(name, {}).get('distance', 0) for items in results.values()):.0e}" for name in names]
     rows.append(["Largest distance from stock", "", "", *distances])
@@ -45,6 +45,19 @@ def _host_section():
         rows.append([f"Ulysses 8, packed: ms added to stock, {label}", *added])
     legend = "The time that one of eight ranks spends issuing a forward, over the stock model's. Lower is better."
     return "Host time", legend, table(["", *families], rows)
+
+
+def _checks_section():
+    def share(milliseconds, cards):
+        return f"{milliseconds / 1000 / (checks.STEPS * projection.cost('FLUX.1', cards).seconds(LINKS['NVLink'])):.1%}"
+
+    counts = (1, *projection.CARDS)
+    rows = [[name, f"{ms:.0f}", *(share(ms, cards) for cards in counts)] for name, ms in saved.read("checks").items()]
+    legend = (
+        "The host time of the checks in one FLUX call, and its share of the call's **projected** time on H100s with "
+        "NVLink, without the text encoders and the VAE."
+    )
+    return "Checks", legend, table(["", "ms", *(f"Cards: {cards}" for cards in counts)], rows)
 
 
 def _projection_section():
@@ -154,6 +167,7 @@ def main():
         *((title, speed_table(saved.read(link))) for link, title in saved.LINKS.items()),
         _host_section(),
         _projection_section(),
+        _checks_section(),
         *_scale_sections(),
         *_memory_sections(),
         _unet_section(),

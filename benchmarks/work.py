@@ -33,12 +33,12 @@ FULL_TOKENS = {
     "wan": {"frames": 21, "rows": 30, "columns": 52, "text": 512},
     "zimage": {"frames": 1, "rows": 64, "columns": 64, "text": 128},
 }
-# Full-size blocks, but only a few of them.
+# Full-size blocks, but only a few of them, and Wan's of 1.3B. Two ranks that share a card of 12 GB have room for them.
 FEW_FULL_BLOCKS = {
     "flux": {"num_layers": 1, "num_single_layers": 2},
-    "qwen": {"num_layers": 3},
-    "wan": {"num_layers": 3},
-    "zimage": {"n_layers": 1, "n_refiner_layers": 2},
+    "qwen": {"num_layers": 2},
+    "wan": {"num_layers": 3, "num_attention_heads": 12, "ffn_dim": 8960},
+    "zimage": {"n_layers": 1, "n_refiner_layers": 1},
 }
 _SMOKE_TOKENS = {"frames": 1, "rows": 4, "columns": 4, "text": 8}
 SIZES = {

@@ -1,5 +1,6 @@
 """`make gpu-check`, through the same code on the CPU."""
 
+import re
 from unittest.mock import patch
 
 import pytest
@@ -9,13 +10,27 @@ from benchmarks import gpu_check, speed
 
 
 def test_with_no_gpu_it_says_so_and_fails():
-    with patch.object(torch.cuda, "is_available", return_value=False), pytest.raises(SystemExit, match="No GPU"):
+    with (
+        patch.object(torch.cuda, "is_available", return_value=False),
+        patch("sys.argv", ["gpu_check"]),
+        pytest.raises(SystemExit, match="No GPU"),
+    ):
         gpu_check.main()
 
 
-def test_the_report(ranks):
-    tests = ["tests/distributed/test_segments.py::test_shares_tile_the_length_and_differ_by_at_most_one"]
-    with patch.object(speed.ranks, "Ranks", return_value=ranks), patch.object(ranks, "close"):  # Reuse the processes.
-        report, passed = gpu_check.check(tests, ["flux forward, Ring", "wan guided call"], ["dit-wrapper"], "smoke", 2)
-    assert passed and "9 passed" in report and "results match" in report
-    assert "| flux forward, Ring | 2 |" in report and "| wan guided call | 2 |" in report
+def test_the_report_outlives_a_failed_step_and_names_the_real_backend(ranks, tmp_path):
+    tests = {"nothing": ["--noconftest", "tests/missing.py"]}
+    with (  # Reuse the processes.
+        patch.object(speed.ranks, "Ranks", return_value=ranks),
+        patch.object(gpu_check, "Ranks", return_value=ranks),
+        patch.object(ranks, "close"),
+    ):
+        assert not gpu_check.check(tmp_path / "report.md", tests, ["no such case", "flux forward, Ring"], "smoke", 2)
+    report = (tmp_path / "report.md").read_text()
+    assert "2 ranks use gloo" in report and "Tests of nothing: **FAILED**" in report and "KeyError" in report
+    assert re.search(r"flux forward, Ring on 2 ranks: [\d.]+ of the limit", report) and "Some steps failed" in report
+
+
+@pytest.mark.exhaustive
+def test_every_step_passes_on_cpu_ranks(tmp_path):
+    assert gpu_check.check(tmp_path / "report.md", size="smoke", rounds=2), (tmp_path / "report.md").read_text()

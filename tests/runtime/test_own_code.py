@@ -105,7 +105,6 @@ def _counting(name, before):
 SKIPPED = {
     "qwen": "transformer_blocks",
     "zimage": "layers",
-    "wan": "blocks",
     "sdxl": "mid_block.attentions.0.transformer_blocks",
 }
 
@@ -139,7 +138,7 @@ def test_skipped_attention_scores_in_compiled_blocks(ranks, layout):
 
 @rank_process.untraced()
 def _skip_scores_compiled():
-    return _skip_scores("wan", is_compiled=True)
+    return _skip_scores("qwen", is_compiled=True)
 
 
 class RollsTheValues(TorchFunctionMode):

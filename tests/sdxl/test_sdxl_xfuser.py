@@ -210,7 +210,7 @@ UNKNOWN = {
         "mid_block_type": None,
     },
     "ResnetDownsampleBlock2D": {"down_block_types": ("ResnetDownsampleBlock2D", *["CrossAttnDownBlock2D"] * 2)},
-    "GatedSelfAttentionDense": {"attention_type": "gated"},
+    "fuser.attn": {"attention_type": "gated"},
 }
 
 
@@ -218,7 +218,8 @@ UNKNOWN = {
 def test_only_known_layers_and_arguments_are_cut_into_bands(ranks, layout):
     for messages, exact in ranks.run(layout, _other_unets):
         assert_exact([exact], layout)
-        assert all(expected in message for expected, message in messages.items()), messages
+        for expected, message in messages.items():
+            assert expected in message
 
 
 def _other_unets():
@@ -234,7 +235,9 @@ def _other_unets():
     def with_adapter(kind, channels):
         torch.manual_seed(0)
         adapter = diffusers.T2IAdapter(channels=channels, num_res_blocks=1, adapter_type=kind)
-        pipe = diffusers.StableDiffusionAdapterPipeline.from_pipe(build("sd"), adapter=adapter)
+        pipe = diffusers.StableDiffusionAdapterPipeline.from_pipe(
+            _with_unet(down_block_types=("CrossAttnDownBlock2D",) * 3), adapter=adapter
+        )
         pipe.set_progress_bar_config(disable=True)
         return pipe.to(rank_process.world.device)
 

@@ -145,11 +145,11 @@ def _fingerprint_tensor(tensor: Tensor) -> str | _Sketch:
     description = f"a {tensor.dtype} tensor {tuple(tensor.shape)}"
     if not tensor.is_floating_point():
         return f"{description} with hash {_hash(tensor.cpu().numpy().tobytes())}"
-    flat = tensor.flatten().float().nan_to_num(1.0, 2.0, -2.0)
-    rows = torch.nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
-    weights = _sketch_weights(len(rows)).to(rows.device)
+    rows = tensor.new_zeros(-(-tensor.numel() // _SKETCH_SIZE), _SKETCH_SIZE, dtype=torch.float32)
+    rows.view(-1)[: tensor.numel()].view(tensor.shape).copy_(tensor)
+    rows.nan_to_num_(1.0, 2.0, -2.0).mul_(_sketch_weights(len(rows)).to(rows.device))
     tolerance = max(1e-5, 2 * torch.finfo(tensor.dtype).eps)
-    return _Sketch(description, (weights * rows).sum(0).cpu().numpy(), tolerance)
+    return _Sketch(description, rows.sum(0).cpu().numpy(), tolerance)
 
 
 @functools.lru_cache(16)

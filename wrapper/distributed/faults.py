@@ -50,7 +50,7 @@ class FaultMonitor:
         self._is_cut = False
         self._lock, self._closed = threading.Lock(), threading.Event()
         # A connection of its own: a store's client is locked while anyone waits in it.
-        store = dist.PrefixStore("dit-wrapper", cpu_group.get_group_store().clone())
+        store = dist.PrefixStore("dit-wrapper", cpu_group.get_group_store().clone())  # type: ignore[attr-defined]
         self._heartbeats = Heartbeats(store, self._ranks, self._status)
         self._watchdog = threading.Thread(target=self._watch, name="dit-wrapper watchdog", daemon=True)
         self._watchdog.start()

@@ -110,8 +110,8 @@ class _BandedForward(PlannedForward):
         # An encoder's cuts must fall between the same pixels after each stride.
         unit = prod(layer.stride[-2] for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
         with mesh.collective_call(), self.lock:
-            if generation is not None and generation.lockstep is not None and generation.lockstep.has_callbacks:
-                generation.lockstep.meet()  # The last step's callback may be the cause of a difference.
+            if generation is not None and generation.lockstep is not None:
+                generation.lockstep.meet_after_callbacks()  # The last step's callback may be the cause of a difference.
             check_agreement({f"the input of {name}": sample, name: ModelState(model)}, mesh, _REMEDY)
             if sample.shape[-2] % unit or sample.shape[-2] // unit < mesh.size:
                 note_fallback(f"The VAE's {name} was given a height that cannot be cut into bands, so it ran whole.")

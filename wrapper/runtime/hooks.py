@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -39,7 +38,13 @@ def around(module: nn.Module, function: Call, *settings: object) -> Hook:
     It goes outside the module's compiled code, so that the first block of a list shares the others' graph.
     """
     name = COMPILED_CALL if is_compiled_in_place(module) else "forward"
-    return vars(module), name, partial(function, *settings, getattr(module, name))
+    call = getattr(module, name)
+
+    # Not a `partial`: torch.compile would tell it from the last forward's by its identity, and compile again.
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return function(*settings, call, *args, **kwargs)
+
+    return vars(module), name, hooked
 
 
 def replacing_methods(module: nn.Module, methods: Mapping[str, Call]) -> Iterator[Hook]:

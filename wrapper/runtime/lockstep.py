@@ -19,7 +19,7 @@ from wrapper.distributed.agreement import check_agreement, random_state, share_r
 from wrapper.distributed.mesh import Mesh
 from wrapper.plans.language import Arguments
 from wrapper.runtime import adapter
-from wrapper.runtime.state import module_settings, one_of_each_kind, variables_of
+from wrapper.runtime.state import Settings, module_settings, one_of_each_kind, variables_of
 
 _CALLBACK_REMEDY = "A callback may look on one rank, but it must make the same changes on every rank of a replica."
 _INPUT_REMEDY = (
@@ -39,7 +39,8 @@ class _News(NamedTuple):
 class Lockstep:
     def __init__(self, mesh: Mesh, pipe: DiffusionPipeline, arguments: Arguments, has_callbacks: bool) -> None:
         self.mesh, self.pipe = mesh, pipe
-        self.has_callbacks = has_callbacks  # on any rank
+        self._has_callbacks = has_callbacks  # on any rank
+        self._has_just_met = False
         self._generators = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Generator)]
         self._given = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         self._modules: dict[str, nn.Module] | None = None
@@ -50,24 +51,32 @@ class Lockstep:
 
     def meet(self, is_interrupted: bool = False) -> bool:
         """All ranks come here between steps. Returns whether any of them is interrupted."""
-        changes, self._changes = self._changes, {}
+        changes, self._changes, self._has_just_met = self._changes, {}, True
         own, self._has_drawn = _News(is_interrupted, self._has_drawn), False
         news = check_agreement({"what the step callback changed": changes}, self.mesh, _CALLBACK_REMEDY, own)
         if any(item.has_drawn for item in news):
             share_random_state(self.mesh, self._generators)
         return any(item.is_interrupted for item in news)
 
+    def meet_after_callbacks(self) -> None:
+        """For before any transfer that a callback's changes could spoil. Most loops have met at `interrupt` already."""
+        if self._has_callbacks and not self._has_just_met:
+            self.meet()
+        self._has_just_met = False
+
     def before_forward(self, model: nn.Module, arguments: Arguments, may_wait: bool) -> None:
         """`may_wait` is false while the other half of the ranks is busy with its own guidance branch."""
-        if self.has_callbacks and may_wait:
-            self.meet()
+        if may_wait:
+            self.meet_after_callbacks()
         if self._first_inputs is None:
             return
         name = f"the input of {type(model).__name__}"
         # Unequal shapes would end the forward's transfers in a crash. Values can wait, so that no card is waited for.
         if may_wait:
             check_agreement({name: tree_map_only(Tensor, _shape_text, arguments)}, self.mesh, _INPUT_REMEDY)
-        self._first_inputs[name + " in a further forward" * (name in self._first_inputs)] = arguments
+        given = {id(tensor) for tensor in self._given.values()}  # These have been compared.
+        made = {key: value for key, value in arguments.items() if id(value) not in given}
+        self._first_inputs[name + " in a further forward" * (name in self._first_inputs)] = made
 
     def before_scheduler_step(self, scheduler: object) -> None:
         if self._first_inputs is not None:
@@ -80,8 +89,7 @@ class Lockstep:
 
     def finish(self) -> None:
         """It also makes sure that no rank has failed after its last transfer."""
-        if self.has_callbacks:
-            self.meet()
+        self.meet_after_callbacks()
         check_agreement({"the last latents": self._latents, **(self._first_inputs or {})}, self.mesh, _LOOP_REMEDY)
 
     def forget(self) -> None:
@@ -91,24 +99,29 @@ class Lockstep:
     @contextmanager
     def watching_callback(self, tensors: dict[str, Any]) -> Iterator[None]:
         """Note what changes meanwhile: the random state, the settings, and `tensors`, in place or by replacement."""
-        before = {**self._settings(), **tree_map_only(Tensor, torch.clone, tensors)}
+        modules_before = self._module_settings()
+        before = {**self._variables(), **tree_map_only(Tensor, torch.clone, tensors)}
         random_before = random_state(self._generators)
         versions = self._versions()
         yield
         self._has_drawn |= not _are_equal(random_before, random_state(self._generators))
-        after = {**self._settings(), **tensors}
+        self._changes |= {name: item for name, item in self._module_settings().items() if item != modules_before[name]}
+        after = {**self._variables(), **tensors}
         self._changes |= {name: value for name, value in after.items() if not _are_equal(before.get(name), value)}
         self._changes |= {name: self._given[name] for name, _ in self._versions().items() - versions.items()}
 
-    def _settings(self) -> dict[str, object]:
-        """It is read twice in each step. So one module stands for all of its kind, until the call's end."""
+    def _module_settings(self) -> dict[str, Settings]:
+        """They are read twice in each step. So one module stands for all of its kind, until the call's end."""
         if self._modules is None:
             self._modules = one_of_each_kind(adapter.stepping_models_of(self.pipe))
-        settings: dict[str, object] = {name: module_settings(module) for name, module in self._modules.items()}
-        settings |= {
-            f"scheduler.{name}": value for name, value in variables_of(vars(self.pipe).get("scheduler")).items()
+        return {name: module_settings(module) for name, module in self._modules.items()}
+
+    def _variables(self) -> Settings:
+        holders = {
+            "scheduler": variables_of(vars(self.pipe).get("scheduler")),
+            "pipe": adapter.loop_settings(self.pipe),
         }
-        return settings | {f"pipe.{name}": value for name, value in adapter.loop_settings(self.pipe).items()}
+        return {f"{holder}.{name}": value for holder, items in holders.items() for name, value in items.items()}
 
     def _versions(self) -> dict[str, int]:
         """A callback can reach the call's own arguments too."""
@@ -124,7 +137,7 @@ def _are_equal(first: object, second: object) -> bool:
         return True
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         is_alike = (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
-        return is_alike and torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+        return is_alike and (first.equal(second) or first.allclose(second, rtol=0, atol=0, equal_nan=True))
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return first.keys() == second.keys() and all(_are_equal(first[key], second[key]) for key in first)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):

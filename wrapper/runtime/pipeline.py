@@ -75,7 +75,7 @@ def _parallel_class(stock: type) -> type[DiffusionPipeline]:
         """pickle finds a class by its name, which leads to the stock one."""
         return _new_parallel_pipeline, (stock,), *object.__reduce_ex__(pipe, 2)[2:]
 
-    members = {
+    members: dict[str, object] = {
         "__call__": _taking_over(stock),
         "__reduce_ex__": __reduce_ex__,
         "__module__": stock.__module__,

@@ -4,6 +4,7 @@ It is read before every call, so reading it has to be quick: settings are taken 
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,17 +44,19 @@ class ModelState(Evidence):
         self.hooks: dict[str, int] = {}  # how many of torch's each module has. Ranks may differ in these.
         self.settings: dict[str, Settings] = {}
         weights: dict[str, Tensor] = {}
-        replaced_by_class: dict[type, str] = {}
+        replaced_by_class: dict[type, str] = {}  # Looking is slow, and most modules have their class's forward.
         for path, module in _walk(model, "model"):
             self.settings[path] = module_settings(module)
             if "forward" in vars(module):
                 replacement = replaced_forward(module)
-            elif (replacement := replaced_by_class.get(type(module), "?")) == "?":
+            elif type(module) in replaced_by_class:
+                replacement = replaced_by_class[type(module)]
+            else:
                 replacement = replaced_by_class[type(module)] = replaced_forward(module)
             if replacement:
                 self.settings[path]["forward"] = replacement
-            if hooks := sum(map(len, torch_hooks(module))):
-                self.hooks[path.removeprefix("model")] = hooks
+            if any(hooks := torch_hooks(module)):
+                self.hooks[path.removeprefix("model")] = sum(map(len, hooks))
             for name, weight in saved_tensors_of(module):
                 weights[f"{path}.{name}"] = weight
         self.settings["model.config"] = settings_in(getattr(model, "config", {}))
@@ -80,7 +83,7 @@ class WeightSample:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self.names = list(weights)
-        self.dtypes = sorted({str(weight.dtype) for weight in weights.values()})
+        self.dtypes = sorted(map(str, {weight.dtype for weight in weights.values()}))
         self.samples, self.tolerances = _sample(list(weights.values()))
 
     def difference(self, other: "WeightSample") -> tuple[str, str] | None:
@@ -134,12 +137,11 @@ def one_of_each_kind(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
 
 
 def settings_in(holder: object) -> Settings:
-    """The public numbers and strings of a mapping or an object, and its lists and dictionaries of such."""
-    items = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
+    """The public numbers and strings of a dictionary or an object, and its lists and dictionaries of such."""
+    items = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
     settings: Settings = {}
-    for name, value in items.items():
-        if (name[0] == "_" and name not in LORA_SWITCHES) or name in _HARMLESS:
-            continue
+    for name in _decisive_names(tuple(items)):
+        value = items[name]
         if type(value) in _PLAIN:
             settings[name] = value
         elif type(value) in _CONTAINERS:
@@ -148,6 +150,12 @@ def settings_in(holder: object) -> Settings:
         elif dataclasses.is_dataclass(value):
             settings[name] = settings_in(value)
     return settings
+
+
+@functools.lru_cache(1024)
+def _decisive_names(names: tuple[str, ...]) -> list[str]:
+    """Most of a module's attributes are torch's own, and most modules have the same names."""
+    return [name for name in names if name in LORA_SWITCHES or not (name[0] == "_" or name in _HARMLESS)]
 
 
 def _is_plain(container: Any) -> bool:
@@ -173,7 +181,8 @@ def _walk(model: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     waiting = [(name, model)]
     for path, module in waiting:  # The list grows.
         yield path, module
-        waiting += [(f"{path}.{key}", child) for key, child in children_of(module).items() if child is not None]
+        if children := children_of(module):
+            waiting += [(f"{path}.{key}", child) for key, child in children.items() if child is not None]
 
 
 @torch.no_grad()

@@ -1,0 +1,94 @@
+"""Times the checks that keep two ranks alike through one FLUX call of 28 steps at 1024 x 1024.
+
+The model has FLUX's modules, weights and inputs, which is all that the checks' cost depends on. Its blocks are narrow,
+and pass their inputs on, so that the call ends soon.
+"""
+
+import functools
+import statistics
+import time
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import diffusers
+from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock, FluxTransformerBlock
+
+import wrapper
+from benchmarks import host, saved, work
+from harness.ranks import Ranks
+from harness.tensors import noise
+from wrapper.runtime import call
+from wrapper.runtime.lockstep import Lockstep
+from wrapper.runtime.proxies import CallbackProxy
+
+STEPS = 28
+_CHECKS = {
+    call: ("_agree", "share_random_state", "_model_states", "check_agreement"),
+    Lockstep: ("meet", "meet_after_callbacks", "before_forward", "before_scheduler_step", "finish"),
+    CallbackProxy: ("__call__",),
+}
+
+
+class _Stopwatch:
+    """Adds up this thread's time within some functions, without the time for which it waits for the other rank."""
+
+    def __init__(self):
+        self.seconds, self.is_running = 0.0, False
+
+    @contextmanager
+    def on(self, functions):
+        with ExitStack() as patches:
+            for holder, names in functions.items():
+                for name in names:
+                    patches.enter_context(patch.object(holder, name, self._timed(getattr(holder, name))))
+            yield
+
+    def _timed(self, function):
+        @functools.wraps(function)
+        def timed(*args, **kwargs):
+            if self.is_running:
+                return function(*args, **kwargs)
+            self.is_running, start = True, time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.is_running, self.seconds = False, self.seconds + time.thread_time() - start
+
+        return timed
+
+
+def _idle(block_class):
+    def forward(self, hidden_states, encoder_hidden_states, **_):
+        return encoder_hidden_states, hidden_states
+
+    return patch.object(block_class, "forward", forward)
+
+
+def milliseconds(rounds=7):
+    config = host.CONFIGS["flux"] | {"joint_attention_dim": 4096, "pooled_projection_dim": 768}
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipe = diffusers.FluxPipeline(scheduler, None, None, None, None, None, work.build_model("flux", config))
+    wrapper.parallelize(pipe).set_progress_bar_config(disable=True)
+    text = {"prompt_embeds": noise(1, 512, 4096).bfloat16(), "pooled_prompt_embeds": noise(1, 768).bfloat16()}
+    pipe.transformer.bfloat16()
+
+    def one_call(callback):
+        stopwatch = _Stopwatch()
+        with stopwatch.on(_CHECKS), _idle(FluxTransformerBlock), _idle(FluxSingleTransformerBlock):
+            pipe(**text, num_inference_steps=STEPS, output_type="latent", callback_on_step_end=callback)
+        return 1000 * stopwatch.seconds
+
+    callbacks = {"no callback": None, "a callback in each step": lambda pipe, step, timestep, tensors: tensors}
+    return {name: statistics.median(one_call(item) for _ in range(rounds)) for name, item in callbacks.items()}
+
+
+def main():
+    ranks = Ranks()
+    results = ranks.run("U2", milliseconds)[0]
+    ranks.close()
+    print(results)
+    saved.update("checks", results)
+
+
+if __name__ == "__main__":
+    main()
