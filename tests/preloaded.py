@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 from contextlib import suppress
 
 import torch
@@ -9,6 +10,8 @@ import torch
 import wrapper  # noqa: F401  Before xfuser, which it lets run with no GPU.
 from harness.ranks import untraced
 
+# gloo's thread spins on a lock whose holder it has just pushed off the core. Under this policy it pushes nobody.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
 with untraced():
     for name in ("xfuser", "peft", "torch.distributed.fsdp", "torch._dynamo.testing", "torch._inductor.compile_fx"):
