@@ -8,6 +8,7 @@ from wrapper import _cpu_xfuser
 if TYPE_CHECKING:
     from wrapper.cache.feature import cache_summary, disable_cache, enable_cache
     from wrapper.cache.settings import BlockPrune, DBCache, FirstBlockCache, TaylorSeer
+    from wrapper.checker.check import check_plan
     from wrapper.degrees import Workload
     from wrapper.distributed.world import World, initialize, shutdown
     from wrapper.errors import (
@@ -35,9 +36,9 @@ __all__ = [
     "LOCAL", "ArgumentTypeError", "Attend", "Batched", "BlockPrune", "Blocks", "CheckpointError", "DBCache",
     "DisagreementError", "FirstBlockCache", "Gather", "Plan", "PlanError", "RankError", "RankTimeoutError", "Residuals",
     "Split", "StateError", "TaylorSeer", "TwoCalls", "UnsupportedError", "UsageError", "Workload", "World",
-    "WrapperError", "cache_summary", "describe", "disable_cache", "disable_fp8_transfers", "enable_cache",
-    "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_model", "parallelize_vae",
-    "register_plan", "restore", "shard_weights", "shutdown",
+    "WrapperError", "cache_summary", "check_plan", "describe", "disable_cache", "disable_fp8_transfers",
+    "enable_cache", "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_model",
+    "parallelize_vae", "register_plan", "restore", "shard_weights", "shutdown",
 ]  # fmt: skip
 
 # Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
@@ -45,6 +46,7 @@ __all__ = [
 _HOMES = (
     "errors", "degrees", "cache.settings", "distributed.world", "plans.language", "families", "runtime.pipeline",
     "runtime.division", "runtime.description", "cache.feature", "memory.vae", "memory.sharding", "memory.loading",
+    "checker.check",
 )  # fmt: skip
 
 _cpu_xfuser.install()

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModularPipeline
+from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.hooks import ModelHook
 from diffusers.hooks.group_offloading import _is_group_offload_enabled
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from diffusers.modular_pipelines import LoopSequentialPipelineBlocks, ModularPipelineBlocks
 from torch import Tensor, nn
 from torch.distributed.distributed_c10d import AllToAllOptions
 from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
@@ -103,6 +105,19 @@ def is_offloaded(model: nn.Module) -> bool:
 
 def execution_device(pipe: DiffusionPipeline) -> torch.device:
     return pipe._execution_device
+
+
+def looping_blocks(pipe: ModularPipeline) -> list[ModularPipelineBlocks]:
+    """A modular pipeline's loops, and the blocks within them. Its public `blocks` would copy them all."""
+    blocks = [pipe._blocks]
+    for block in blocks:  # The list grows.
+        blocks += block.sub_blocks.values()
+    loops = [block for block in blocks if isinstance(block, LoopSequentialPipelineBlocks)]
+    return [block for loop in loops for block in (loop, *loop.sub_blocks.values())]
+
+
+def guider_switches(guider: BaseGuidance) -> tuple[bool, float, float]:
+    return guider._enabled, guider._start, guider._stop
 
 
 def offload_device(pipe: DiffusionPipeline) -> torch.device | None:

@@ -7,7 +7,7 @@ from torch import nn
 from wrapper.compat import uncompiled
 from wrapper.errors import ArgumentTypeError
 from wrapper.plans.language import Plan
-from wrapper.plans.registry import import_models, register_plan
+from wrapper.plans.registry import check_pipelines_exist, import_models, register_plan
 from wrapper.runtime.division import divide, divide_model
 from wrapper.runtime.pipeline import Pipeline
 
@@ -15,7 +15,7 @@ __all__ = ["parallelize", "parallelize_model", "register_plan"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-# Importing a family registers its plans. That has to come before a user's, which may replace them.
+# Importing a family registers its plans.
 for _family in ("flux", "qwen", "wan", "zimage", "cogvideox", "mochi", "sdxl"):
     import_models(f"wrapper.{_family}.{_family}_xfuser")
 
@@ -24,7 +24,7 @@ def parallelize(pipe: Pipeline, plan: Plan | None = None) -> Pipeline:
     """Make a pipeline run on all ranks of this replica, in place, with the result of one.
 
     Args:
-        pipe: A diffusers pipeline. From now on, every rank of the replica must make the same calls of it.
+        pipe: A diffusers pipeline, classic or modular. From now on, every rank of the replica must make the same calls.
         plan: How to divide its denoisers. The pipeline keeps it. By default it is the plan for their class.
 
     Returns:
@@ -38,7 +38,7 @@ def parallelize(pipe: Pipeline, plan: Plan | None = None) -> Pipeline:
     Example:
         >>> image = wrapper.parallelize(pipe)("A fox in the snow").images[0]
     """
-    _check_is_plan(plan)
+    check_is_plan(plan)
     return divide(pipe, plan=plan)
 
 
@@ -68,11 +68,14 @@ def parallelize_model(model: _Model, plan: Plan | None = None) -> _Model:
         raise ArgumentTypeError(
             f"`model` must be a torch.nn.Module, not a {type(model).__name__}. For a pipeline, use wrapper.parallelize."
         )
-    _check_is_plan(plan)
+    check_is_plan(plan)
     divide_model(uncompiled(model), plan)
     return model
 
 
-def _check_is_plan(plan: object) -> None:
-    if plan is not None and not isinstance(plan, Plan):
+def check_is_plan(plan: object) -> None:
+    if plan is None:
+        return
+    if not isinstance(plan, Plan):
         raise ArgumentTypeError(f"`plan` must be a wrapper.Plan, not a {type(plan).__name__}.")
+    check_pipelines_exist(plan)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import diffusers
 import pytest
@@ -12,6 +13,7 @@ import wrapper
 from harness.tensors import distance, noise
 from tests.parity import TOLERANCE, assert_exact, build, compare, error_of, forward_arguments, on_device
 from wrapper import LOCAL, Attend, Gather, Split
+from wrapper.plans.from_diffusers import plan_from_diffusers
 from wrapper.plans.registry import import_models
 from wrapper.wan.wan_xfuser import PLAN
 
@@ -40,13 +42,14 @@ def test_the_recipe_in_the_docs(ranks, layout):
 
 @torch.no_grad()
 def _run_recipe(recipe):
-    from wrapper.plans.registry import _plans
+    from wrapper.plans.registry import _plans, registered_plan
 
     model, arguments = _pan2()
     model.__class__ = type("Finetune", (type(model),), {})  # A registered plan holds for subclasses.
     expected = model(*arguments).sample
-    exec(recipe, {"pipe": OnlyATransformer(model)})
-    del _plans[diffusers.PAN2Transformer3DModel]
+    registered_plan(model)  # Ours, which the recipe replaces for a while.
+    with patch.dict(_plans):
+        exec(recipe, {"pipe": OnlyATransformer(model)})
     tokens = []
     model.norm_out.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
     return distance(model(*arguments).sample, expected), tokens[0]
@@ -100,11 +103,11 @@ def test_what_is_not_a_plan_is_refused():
     assert "a model's class and a Plan" in error_of(wrapper.register_plan, "WanTransformer3DModel", PLAN)
 
 
-def test_an_unknown_model_is_refused_with_the_supported_ones_whatever_its_name():
+def test_an_unknown_model_is_refused_with_the_remedy_whatever_its_name():
     lookalike = type("FluxTransformer2DModel2", (torch.nn.Identity,), {"__module__": "torch.nn"})
     message = error_of(wrapper.parallelize, OnlyATransformer(lookalike()))
     assert "no plan for FluxTransformer2DModel2" in message
-    assert all(name in message for name in ("QwenImageTransformer2DModel", "WanTransformer3DModel", "ZImage"))
+    assert "README lists the supported models" in message and "wrapper.check_plan" in message
 
 
 @pytest.mark.parametrize("layout", ["U2"])
@@ -117,7 +120,7 @@ def test_a_cp_plan_that_cannot_be_exact_is_refused(ranks, layout):
 
 def _inexact_cp_plans():
     model, arguments = _pan2()
-    wrapper.parallelize(OnlyATransformer(model))
+    wrapper.parallelize(OnlyATransformer(model), plan_from_diffusers(model))
     with torch.device("meta"):
         others = diffusers.HeliosTransformer3DModel(num_layers=1), diffusers.LTX2VideoTransformer3DModel(num_layers=1)
     return error_of(model, *arguments), *(error_of(wrapper.parallelize, OnlyATransformer(other)) for other in others)

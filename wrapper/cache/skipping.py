@@ -62,7 +62,7 @@ class Skipping:
             streams = [arguments[name] for name in kind.returns]
             if is_last:
                 streams = [
-                    (stream + span.predict(step, (kind, name))).to(stream.dtype)
+                    (stream + span.predict(step, (kind, name))).to(stream.dtype) if span.has((kind, name)) else stream
                     for name, stream in zip(kind.returns, streams, strict=True)
                 ]
             return tuple(streams) if len(streams) > 1 else streams[0]
@@ -115,7 +115,8 @@ def _by_name(output: Tensor | tuple[Tensor, ...], kind: Blocks) -> dict[str, Ten
     streams = [output] if isinstance(output, Tensor) else output
     if len(streams) != len(kind.returns):
         raise PlanError(f"The plan's blocks say that a block returns {kind.returns}, but it returns {len(streams)}.")
-    return dict(zip(kind.returns, streams, strict=True))
+    # A last block may have no more use for the text.
+    return {name: stream for name, stream in zip(kind.returns, streams, strict=True) if stream is not None}
 
 
 def _accumulate(totals: Tensors, key: Hashable, tensor: Tensor) -> None:

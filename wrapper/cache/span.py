@@ -36,6 +36,9 @@ class Span:
                 derivatives.append({stream: (new - old[stream]) / gap for stream, new in derivatives[-1].items()})
         self.probe, self.derivatives, self.computed_at = probe, derivatives, step
 
+    def has(self, stream: Hashable) -> bool:
+        return stream in self.derivatives[0]
+
     def predict(self, step: int, stream: Hashable) -> Tensor:
         total = self.derivatives[0][stream]
         for order, derivative in enumerate(self.derivatives[1:], 1):

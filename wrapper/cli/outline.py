@@ -57,7 +57,7 @@ class Outline:
         pipe._guidance_scale = call.get("guidance_scale")
         guided = plan.guidance is not None and is_guided(pipe, call)
         # Bands of a UNet trade no heads.
-        heads = 1 if plan.layers else self_attention(denoisers_of(pipe)[0])[0].heads
+        heads = 1 if plan.layers else head_count(self_attention(denoisers_of(pipe)[0])[0])
         return Outline(pipe, arguments, Workload(heads, _tokens(pipe, call), guided, len(prompts)))
 
     def degrees(self, options: Namespace, ranks: int | None = None) -> Degrees:
@@ -73,6 +73,10 @@ def self_attention(model: nn.Module) -> list[Attention]:
     paths = [path for path, rule in plan_of(model).attention.items() if rule is not LOCAL]
     layers = [layer for path in paths for layer in find(model, path)]
     return [layer for layer in layers if not getattr(layer, "is_cross_attention", False)]
+
+
+def head_count(layer: Attention) -> int:
+    return layer.heads if hasattr(layer, "heads") else layer.num_heads
 
 
 def _defaults(function: Callable[..., object]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import torch
 
-from wrapper.cli.outline import Outline, self_attention
+from wrapper.cli.outline import Outline, head_count, self_attention
 from wrapper.cli.prompts import Prompt
 from wrapper.costs import LINKS, estimate_forward
 from wrapper.degrees import Degrees
@@ -49,7 +49,7 @@ def _step_cells(outline: Outline, degrees: Degrees, itemsize: int) -> list[str]:
 
     layers = self_attention(model)
     width = layers[0].to_q.out_features
-    sent = workload.traffic(degrees) * len(layers) * itemsize * width / layers[0].heads
+    sent = workload.traffic(degrees) * len(layers) * itemsize * width / head_count(layers[0])
     forwards = branches // halves  # that this rank makes in a step
     alone = estimate_forward(len(layers), width, workload.tokens, ranks=1, sent=0)
     divided = estimate_forward(len(layers), width, workload.tokens, sequence_ranks, sent / forwards)

@@ -3,7 +3,7 @@
 from diffusers import CogVideoXTransformer3DModel
 
 from wrapper.plans.language import Attend, Batched, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 from wrapper.runtime.division import divide
 from wrapper.runtime.pipeline import Pipeline
 
@@ -22,7 +22,7 @@ PLAN = Plan(
 )
 
 MODELS = (CogVideoXTransformer3DModel,)
-register_plan(CogVideoXTransformer3DModel, PLAN)
+offer_plan(CogVideoXTransformer3DModel, PLAN)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:

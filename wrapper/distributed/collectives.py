@@ -5,7 +5,7 @@ torch's functional collectives cost the host several times as much.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -53,7 +53,7 @@ class Route:
         return self._launch(tensor, _IN_STREAM).wait()
 
     def reversed(self) -> "Route":
-        return Route(self.group_name, self.receive, self.send)
+        return replace(self, send=self.receive, receive=self.send)
 
     def _launch(self, tensor: Tensor, options: AllToAllOptions) -> Transfer:
         if self.group_name is None:
@@ -94,11 +94,11 @@ class Group:
     def neighbours(self, count: int) -> "Group":
         """The run of `count` consecutive members that this rank is in."""
         first = self.rank - self.rank % count
-        return Group(self.name, self.span, self.members[first : first + count], self.rank - first)
+        return replace(self, members=self.members[first : first + count], rank=self.rank - first)
 
     def every(self, stride: int) -> "Group":
         """The members at multiples of `stride` from this rank."""
-        return Group(self.name, self.span, self.members[self.rank % stride :: stride], self.rank // stride)
+        return replace(self, members=self.members[self.rank % stride :: stride], rank=self.rank // stride)
 
     def route(self, send: Sequence[int], receive: Sequence[int]) -> Route:
         """The all-to-all that sends `send[i]` rows to member i, and receives `receive[i]` rows from it."""

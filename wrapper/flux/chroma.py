@@ -13,7 +13,7 @@ from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.flux import flux1
 from wrapper.plans.language import Blocks, Gather, Plan, TwoCalls
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 
 _JOINT_ATTENTION = flux1.JointAttention("text", "image")
 
@@ -52,4 +52,4 @@ PLAN = Plan(
 )
 
 MODELS = (ChromaTransformer2DModel,)
-register_plan(ChromaTransformer2DModel, PLAN)
+offer_plan(ChromaTransformer2DModel, PLAN)

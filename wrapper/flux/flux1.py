@@ -8,7 +8,7 @@ from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.memory.vae import register_vae
 from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Rule, Split, TwoCalls
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 
 
 class JointAttention(Attend):
@@ -28,10 +28,9 @@ ATTENTION = {f"{blocks}.attn": JointAttention("text", "image", early_values=(Flu
 STREAMS = {"hidden_states": Split("image"), "encoder_hidden_states": Split("text")}
 TWO_STREAMS = Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))
 # Rope is computed from the ids, so it follows them. They come with or without a batch axis.
+TOKENS = {**STREAMS, "img_ids": Split("image", dim=-2), "txt_ids": Split("text", dim=-2)}
 INPUTS: dict[str, Rule] = {
-    **STREAMS,
-    "img_ids": Split("image", dim=-2),
-    "txt_ids": Split("text", dim=-2),
+    **TOKENS,
     "controlnet_block_samples": Residuals(Split("image")),
     "controlnet_single_block_samples": Residuals(Split("image")),
 }
@@ -63,6 +62,6 @@ CONTROLNET_PLAN = Plan(
 )
 
 MODELS = (FluxTransformer2DModel,)
-register_plan(FluxTransformer2DModel, PLAN)
-register_plan(FluxControlNetModel, CONTROLNET_PLAN)
+offer_plan(FluxTransformer2DModel, PLAN)
+offer_plan(FluxControlNetModel, CONTROLNET_PLAN)
 register_vae(AutoencoderKL)

@@ -15,7 +15,7 @@ from wrapper.distributed.layout import Layout
 from wrapper.flux import flux1
 from wrapper.memory.vae import register_vae
 from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 
 
 def _measure_references(model: Flux2Transformer2DModel, arguments: Arguments, layout: Layout) -> None:
@@ -61,5 +61,5 @@ PLAN = Plan(
 )
 
 MODELS = (Flux2Transformer2DModel,)
-register_plan(Flux2Transformer2DModel, PLAN)
+offer_plan(Flux2Transformer2DModel, PLAN)
 register_vae(AutoencoderKLFlux2)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from wrapper.attention.call import AttentionCall
 from wrapper.plans.language import Batched, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 from wrapper.runtime.division import divide
 from wrapper.runtime.pipeline import Pipeline
 
@@ -27,7 +27,7 @@ PLAN = Plan(
 )
 
 MODELS = (MochiTransformer3DModel,)
-register_plan(MochiTransformer3DModel, PLAN)
+offer_plan(MochiTransformer3DModel, PLAN)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:

@@ -101,6 +101,12 @@ class TwoCalls:
     output_shape: Callable[[ModelMixin, Arguments], Sequence[int]]
 
 
+def with_output_channels(model: ModelMixin, arguments: Arguments) -> tuple[int, ...]:
+    """The output shape of a model that takes and returns a latent (batch, channels, ...)."""
+    batch, _, *size = arguments["hidden_states"].shape
+    return batch, model.config.out_channels, *size
+
+
 class Batched:
     """Guidance by one call on a doubled batch. Each half of the ranks runs half of it.
 

@@ -39,8 +39,20 @@ def positional_names(module: nn.Module) -> tuple[str, ...]:
 def _forward_parameters(module_class: type) -> tuple[tuple[str, ...], ...]:
     forwards = [vars(base)["forward"] for base in module_class.__mro__ if "forward" in vars(base)]
     signatures = [list(inspect.signature(forward).parameters.values())[1:] for forward in forwards]
-    return tuple(
-        tuple(parameter.name for parameter in parameters)
-        for parameters in signatures
-        if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
+    explicit = [items for items in signatures if not any(item.kind is item.VAR_POSITIONAL for item in items)]
+    if explicit:
+        return tuple(tuple(item.name for item in items) for items in explicit)
+    return tuple(tuple(item.name for item in items if item.kind is item.POSITIONAL_OR_KEYWORD) for items in signatures)
+
+
+def name_at(module: nn.Module, position: int) -> str:
+    """The name of a forward's argument. One that goes into `*args` is known by its position."""
+    names = positional_names(module)
+    return names[position] if position < len(names) else str(position)
+
+
+def takes_position(module: nn.Module, position: int) -> bool:
+    parameters = inspect.signature(type(uncompiled(module)).forward).parameters.values()
+    return position in range(len(positional_names(module))) or any(
+        item.kind is item.VAR_POSITIONAL for item in parameters
     )

@@ -1,10 +1,15 @@
 """Which plan a model gets."""
 
+import functools
 import importlib
+import importlib.util
+import re
+import sys
+from contextlib import suppress
 
 from torch import nn
 
-from wrapper.errors import ArgumentTypeError
+from wrapper.errors import ArgumentTypeError, PlanError
 from wrapper.plans.language import Plan
 
 _plans: dict[type, Plan] = {}
@@ -19,6 +24,7 @@ def register_plan(model_class: type[nn.Module], plan: Plan) -> None:
 
     Raises:
         ArgumentTypeError: Either is of another type.
+        PlanError: The plan's `pipelines` names a module that does not exist.
 
     Example:
         >>> wrapper.register_plan(PAN2Transformer3DModel, plan)
@@ -27,15 +33,42 @@ def register_plan(model_class: type[nn.Module], plan: Plan) -> None:
         raise ArgumentTypeError(
             f"register_plan takes a model's class and a Plan, not {model_class!r:.80} and {plan!r:.80}."
         )
+    check_pipelines_exist(plan)
     _plans[model_class] = plan
 
 
+def offer_plan(model_class: type[nn.Module], plan: Plan) -> None:
+    """For our own plans. A user's may have come first, and an older diffusers may lack some of their pipelines."""
+    _plans.setdefault(model_class, plan)
+
+
 def registered_plan(model: nn.Module) -> Plan | None:
-    return next((_plans[base] for base in type(model).__mro__ if base in _plans), None)
+    for base in type(model).__mro__:
+        _import_file_for(base.__module__)
+        if base in _plans:
+            return _plans[base]
+    return None
 
 
-def registered_names() -> list[str]:
-    return sorted(model_class.__name__ for model_class in _plans)
+@functools.cache
+def _import_file_for(module: str) -> None:
+    """diffusers' `transformer_krea2` and `pixart_transformer_2d` have `wrapper.models.krea2` and `.pixart`."""
+    package, _, name = module.rpartition(".")
+    own = "wrapper.models." + re.sub(r"^transformer_|_transformer_\dd$", "", name)
+    if package == "diffusers.models.transformers" and importlib.util.find_spec(own):
+        importlib.import_module(own)
+
+
+def check_pipelines_exist(plan: Plan) -> None:
+    """A misspelt name would turn CFG parallelism off without a word."""
+    for name in plan.pipelines:
+        with suppress(ModuleNotFoundError):
+            if name in sys.modules or importlib.util.find_spec(name):
+                continue
+        raise PlanError(
+            f"The plan's pipelines has {name!r}, which is no module or package. Give a tuple of names such as "
+            "type(pipe).__module__."
+        )
 
 
 def import_models(*modules: str) -> tuple[type, ...]:

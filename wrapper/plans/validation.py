@@ -10,7 +10,7 @@ from wrapper.attention.redirect import Site, call_sites
 from wrapper.compat import diffusers_hooks, has_context_parallelism, is_attention_processor
 from wrapper.errors import PlanError, UnsupportedError
 from wrapper.plans.language import LOCAL, Batched, OutputRule, Plan, Split
-from wrapper.plans.paths import find, forward_parameters, positional_names
+from wrapper.plans.paths import find, forward_parameters, positional_names, takes_position
 
 # These decide from one rank's tokens whether to skip blocks, so ranks would disagree and hang.
 _UNSYNCHRONISED_CACHE_HOOKS = {"fbc_leader_block_hook": "first-block cache", "sea_cache_leader_block": "SeaCache"}
@@ -41,6 +41,16 @@ def validate_blocks(model: nn.Module, plan: Plan) -> None:
     for path, blocks in plan.blocks.items():
         for block in _find_entry(model, "blocks", path):
             _validate_arguments(block, [name for name in (*blocks.returns, blocks.mask) if name], f"blocks[{path!r}]")
+
+
+def token_mixing_hook(model: nn.Module) -> str:
+    """The name of a hook of diffusers' on the model that needs all tokens, if there is one."""
+    for module in model.modules():
+        for hook in diffusers_hooks(module).values():
+            # The first blurs queries over the image. Layer skipping's dropout draws a number for each token.
+            if type(hook).__name__ == "SmoothedEnergyGuidanceHook" or 0 < getattr(hook, "dropout", 0) < 1:
+                return type(hook).__name__
+    return ""
 
 
 def only_splits(rule: OutputRule) -> bool:
@@ -109,8 +119,8 @@ def _validate_arguments(module: nn.Module, names: Sequence[str | int], entry: st
     # A subclass may leave out arguments of the class that the plan was written for.
     known = {name for parameters in forward_parameters(module) for name in parameters}
     for name in names:
-        if name not in known and name not in range(len(positional_names(module))):
+        if not (takes_position(module, name) if isinstance(name, int) else name in known):
             raise PlanError(
                 f"The plan's {entry} names the argument {name!r}, but {type(module).__name__}.forward takes "
-                f"{', '.join(positional_names(module))}. {_VERSION_HINT}"
+                f"{', '.join(positional_names(module)) or 'no argument by name. Give its position'}. {_VERSION_HINT}"
             )

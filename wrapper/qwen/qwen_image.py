@@ -6,7 +6,7 @@ from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStream
 
 from wrapper.memory.vae import register_vae
 from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 
 
 def _output_shape(model: QwenImageTransformer2DModel, arguments: Arguments) -> tuple[int, ...]:
@@ -34,7 +34,7 @@ PLAN = Plan(
     attention=_ATTENTION,
     blocks={"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))},
     guidance=TwoCalls(_output_shape),
-    pipelines=("diffusers.pipelines.qwenimage",),
+    pipelines=("diffusers.pipelines.qwenimage", "diffusers.modular_pipelines.qwenimage"),
 )
 
 CONTROLNET_PLAN = Plan(
@@ -45,6 +45,6 @@ CONTROLNET_PLAN = Plan(
 )
 
 MODELS = (QwenImageTransformer2DModel,)
-register_plan(QwenImageTransformer2DModel, PLAN)
-register_plan(QwenImageControlNetModel, CONTROLNET_PLAN)
+offer_plan(QwenImageTransformer2DModel, PLAN)
+offer_plan(QwenImageControlNetModel, CONTROLNET_PLAN)
 register_vae(AutoencoderKLQwenImage, QwenImageAttentionBlock)

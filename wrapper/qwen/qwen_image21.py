@@ -14,7 +14,7 @@ from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.memory.vae import register_vae
 from wrapper.plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 
 _TOKENS_PER_IMAGE_SLOT = 4
 
@@ -69,5 +69,5 @@ PLAN = Plan(
 )
 
 MODELS = (QwenImage21Transformer2DModel,)
-register_plan(QwenImage21Transformer2DModel, PLAN)
+offer_plan(QwenImage21Transformer2DModel, PLAN)
 register_vae(AutoencoderKLQwenImage21, QwenImage21AttentionBlock)

@@ -4,15 +4,18 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from diffusers import DiffusionPipeline, ModelMixin
+from diffusers import DiffusionPipeline, ModelMixin, ModularPipeline
+from diffusers.guiders.guider_utils import BaseGuidance
+from diffusers.modular_pipelines import PipelineState
 from torch import nn
 
-from wrapper.compat import INTERRUPT, is_compiled_in_place, uncompiled
+from wrapper.compat import INTERRUPT, is_compiled_in_place, looping_blocks, uncompiled
 from wrapper.errors import UnsupportedError
 from wrapper.runtime.hooks import Call
 from wrapper.runtime.state import variables_of
 
-DENOISERS = ("transformer", "transformer_2", "unet")
+DENOISERS = ("transformer", "transformer_2", "transformer_ref", "unet")
+GUIDERS = ("guider", "guider_2", "ocr_guider")
 STEPPING_MODELS = (*DENOISERS, "controlnet")
 _CALLBACKS = ("callback_on_step_end", "callback")
 _CALLBACK_OPTIONS = ("callback_on_step_end_tensor_inputs", "callback_steps")
@@ -20,10 +23,9 @@ _NOT_OF_THE_LOOP = (INTERRUPT, "_current_timestep")
 
 
 def check_is_pipeline(pipe: object) -> None:
-    if not isinstance(pipe, DiffusionPipeline):
+    if not isinstance(pipe, DiffusionPipeline | ModularPipeline):
         raise UnsupportedError(
-            f"{type(pipe).__name__} is not a DiffusionPipeline. Pass the model's standard pipeline: "
-            "modular pipelines run guidance and denoising in their own way, and are not supported. "
+            f"{type(pipe).__name__} is not a DiffusionPipeline or a ModularPipeline. "
             "For a model with no pipeline, use wrapper.parallelize_model."
         )
 
@@ -35,7 +37,9 @@ def denoisers_of(pipe: DiffusionPipeline) -> list[ModelMixin]:
 def required_denoisers(pipe: DiffusionPipeline) -> list[ModelMixin]:
     check_is_pipeline(pipe)
     if not denoisers_of(pipe):
-        raise UnsupportedError(f"{type(pipe).__name__} has no transformer to divide. Wrap the pipeline that denoises.")
+        raise UnsupportedError(
+            f"{type(pipe).__name__} has no transformer to divide. Wrap the pipeline that denoises, once it is loaded."
+        )
     return denoisers_of(pipe)
 
 
@@ -61,8 +65,28 @@ def is_text_encoder(name: str) -> bool:
 
 def loops_of(stock: type) -> list[type]:
     """The pipeline's class and each base whose `__call__` it may reach through `super()`."""
-    owners = [base for base in stock.__mro__ if "__call__" in vars(base) and issubclass(base, DiffusionPipeline)]
+    owners = [
+        base
+        for base in stock.__mro__
+        if "__call__" in vars(base) and issubclass(base, DiffusionPipeline | ModularPipeline)
+    ]
     return [stock, *owners[1:]]
+
+
+def guiders_of(pipe: DiffusionPipeline) -> dict[str, BaseGuidance]:
+    return {name: guider for name in GUIDERS if isinstance(guider := vars(pipe).get(name), BaseGuidance)}
+
+
+def has_guider_loop(pipe: DiffusionPipeline) -> bool:
+    """Whether guidance is a guider's business. In a modular pipeline with none, we cannot know the branches."""
+    return isinstance(pipe, ModularPipeline) or bool(guiders_of(pipe))
+
+
+def homes_of_loop(pipe: DiffusionPipeline, loop: type) -> list[str]:
+    """The modules in which the code of the denoising loop is written."""
+    if not isinstance(pipe, ModularPipeline):
+        return [loop.__call__.__module__]
+    return sorted({type(block).__call__.__module__ for block in looping_blocks(pipe)} or {loop.__call__.__module__})
 
 
 def named_arguments(call: inspect.BoundArguments) -> dict[str, Any]:
@@ -70,6 +94,8 @@ def named_arguments(call: inspect.BoundArguments) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for name, value in call.arguments.items():
         named |= value if call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+    if isinstance(state := named.get("state"), PipelineState):  # What earlier blocks have left for these.
+        named["state"] = state.values
     return named
 
 
@@ -100,6 +126,8 @@ def loop_settings(pipe: DiffusionPipeline) -> dict[str, object]:
 
 def is_guided(pipe: DiffusionPipeline, arguments: Mapping[str, Any]) -> bool:
     """Predict, by diffusers' conventions, whether the present step is guided. Being wrong costs only time."""
+    if isinstance(pipe, ModularPipeline):
+        return False
     if hasattr(pipe, "do_classifier_free_guidance"):
         return bool(pipe.do_classifier_free_guidance)
     if "true_cfg_scale" not in arguments:

@@ -18,8 +18,9 @@ from wrapper.attention.redirect import Site, receiver
 from wrapper.compat import CHECKPOINT_FUNCTION, children_of
 from wrapper.distributed.layout import Layout
 from wrapper.plans.language import LOCAL, Arguments, LayerRule, OutputRule, Plan, Rule
-from wrapper.plans.paths import find, positional_names
-from wrapper.plans.validation import only_splits, processor_sites, validate_plan
+from wrapper.plans.local_attention import doubtful_local_attention, refuse_divided_keys
+from wrapper.plans.paths import find, name_at, positional_names
+from wrapper.plans.validation import only_splits, processor_sites, token_mixing_hook, validate_plan
 from wrapper.runtime.hooks import Call, Hook, around, attached, replacing_methods
 
 
@@ -52,12 +53,14 @@ class Binding:
         ]
         self.blocks = [block for path in plan.blocks for block in find(model, path)]
         self.gathering = [module for module, _, rule in self._outputs if not only_splits(rule)]
+        self.mixing_hook = token_mixing_hook(model)
+        self._doubtful = list(doubtful_local_attention(model, plan))
         self._is_checked = False
         self._layers: list[tuple[nn.Module, LayerRule]] = [
             (layer, rule) for kind, rule in plan.layers.items() for layer in model.modules() if isinstance(layer, kind)
         ]
         self._processors: list[tuple[nn.Module, ParallelProcessor]] = []
-        self._sites: dict[tuple[int, str], Site] = {}
+        self.sites: dict[tuple[int, str], Site] = {}
         for path, rule in plan.attention.items():
             if rule is LOCAL:
                 continue
@@ -66,7 +69,7 @@ class Binding:
                 self._processors.append(
                     (module, parallel_class_for(stock.__class__)(stock, rule, f"attention[{path!r}]"))
                 )
-                self._sites.update({(id(site[0]), site[1]): site for site in processor_sites(stock, plan)})
+                self.sites.update({(id(site[0]), site[1]): site for site in processor_sites(stock, plan)})
 
     def fits(self, plan: Plan) -> bool:
         """Whether this is `plan`, and the model still has the modules, processors and hooks that it was bound to."""
@@ -106,12 +109,14 @@ class Binding:
             yield around(module, _with_inputs, rules, layout)
         for module, entry, rule in self._outputs:
             yield around(module, _with_output, entry, rule, layout)
+        for attention in self._doubtful:
+            yield around(attention.module, refuse_divided_keys, attention, layout)
         for layer, layer_rule in self._layers:
             yield from replacing_methods(layer, layer_rule(layer, layout))
         for module, processor in self._processors:
             processor.layout = layout
             yield vars(module), "processor", processor
-        yield from self._sites.values()
+        yield from self.sites.values()
         yield vars(receiver), "has_stand_ins", True
         if (checkpoint := vars(model).get(CHECKPOINT_FUNCTION)) is not None:
             yield vars(model), CHECKPOINT_FUNCTION, partial(self._checkpoint, checkpoint, model, layout)
@@ -138,23 +143,27 @@ class _Structure:
     def __init__(self, model: nn.Module) -> None:
         self._parents = [module for module in model.modules() if module is not model and children_of(module)]
         self._children = [children_of(module) for module in (model, *self._parents)]
+        self._leaves = [vars(module) for module in model.modules() if not children_of(module)]
         self._children_then = [dict(children) for children in self._children]
         self._traits_then = self._traits()
 
     def is_unchanged(self) -> bool:
         return self._children == self._children_then and self._traits() == self._traits_then
 
-    def _traits(self) -> list[tuple[type, object, object]]:
-        return [
+    def _traits(self) -> tuple[list[tuple[type, object, object]], list[object]]:
+        parents = [
             (type(module), module.__dict__.get("processor"), module.__dict__.get("forward")) for module in self._parents
         ]
+        return parents, [leaf.get("forward") for leaf in self._leaves]
 
 
 def _input_rules(module: nn.Module, path: str, rules: Mapping[Any, Rule]) -> tuple[_InputRule, ...]:
     names, bound = positional_names(module), []
     for key, rule in rules.items():
-        name = names[key] if isinstance(key, int) else key
-        position = names.index(name) if name in names else sys.maxsize
+        if isinstance(key, int):
+            name, position = name_at(module, key), key
+        else:
+            name, position = key, names.index(key) if key in names else sys.maxsize
         bound.append(_InputRule(name, position, f"inputs[{path!r}][{name!r}]", rule))
     return tuple(bound)
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from diffusers import DiffusionPipeline
+from diffusers.guiders.guider_utils import BaseGuidance
 from torch import nn
 
-from wrapper.compat import is_learning_to_prefetch, uncompiled
+from wrapper.compat import guider_switches, is_learning_to_prefetch, uncompiled
 from wrapper.distributed.agreement import check_agreement, share_random_state
 from wrapper.distributed.mesh import ALONE, Mesh, current_mesh
 from wrapper.plans.language import Arguments, Plan
@@ -17,6 +18,7 @@ from wrapper.runtime import adapter, own_code
 from wrapper.runtime.features import set_setup, setup_of
 from wrapper.runtime.generation import Generation, current_generation
 from wrapper.runtime.guidance import Guidance
+from wrapper.runtime.guiders import Branches
 from wrapper.runtime.lockstep import Lockstep
 from wrapper.runtime.model import ParallelModel
 from wrapper.runtime.proxies import CallbackProxy
@@ -82,15 +84,18 @@ def plans_of(pipe: DiffusionPipeline) -> dict[nn.Module, Plan | None]:
 
 def why_guidance_stays_whole(pipe: DiffusionPipeline, loop: type) -> str:
     """Empty if we know what `loop` does with its models' results, and may hand it placeholders and shards."""
-    home = loop.__call__.__module__
+    has_guider_loop = adapter.has_guider_loop(pipe)
+    if has_guider_loop and not adapter.guiders_of(pipe):
+        return "the pipeline has no guider"
     for model, plan in plans_of(pipe).items():
         name = type(model).__name__
         if plan is None:
             return f"{name} is not divided"
-        if plan.guidance is None and model in adapter.denoisers_of(pipe):
+        if plan.guidance is None and not has_guider_loop and model in adapter.denoisers_of(pipe):
             return f"the plan for {name} does not say how it is guided"
-        if home not in plan.pipelines and home.rpartition(".")[0] not in plan.pipelines:
-            return f"the plan for {name} does not know the denoising loop in {home}"
+        for home in adapter.homes_of_loop(pipe, loop):
+            if home not in plan.pipelines and home.rpartition(".")[0] not in plan.pipelines:
+                return f"the plan for {name} does not know the denoising loop in {home}"
         if getattr(model, "is_cache_enabled", False):
             return "diffusers' caches count the forwards, so each rank has to make all of them"
         if own_code.replaced_forward(model):
@@ -116,7 +121,9 @@ def _agree_and_prepare(
     if (outer := current_generation.get()) is not None and outer.pipe is pipe:  # A subclass calls its base's loop.
         generation.report, generation.reached = outer.report, outer.reached
     generation.why_unguided = why_guidance_stays_whole(pipe, loop)
-    if not generation.why_unguided:
+    if adapter.has_guider_loop(pipe):
+        generation.branches = Branches(mesh, is_split=not generation.why_unguided)
+    elif not generation.why_unguided:
         generation.guidance = Guidance(mesh, learning)
     for model, plan in generation.plans.items():
         if plan is not None and own_code.replaced_forward(model):
@@ -138,6 +145,7 @@ def _agree(
         "exchange": mesh.whole.exchange,
         "torch's settings": ambient_settings(),
         "scheduler": {"class": type(scheduler).__name__, **settings_in(getattr(scheduler, "config", {}))},
+        **{name: _guider_settings(guider) for name, guider in adapter.guiders_of(pipe).items()},
         "models": [type(model).__name__ for model in models],
     }
     hooks = {f"{name}{path}": count for name, state in states.items() for path, count in state.hooks.items()}
@@ -155,6 +163,10 @@ def _agree(
         checks.enter_context(_comparing_hooks(pipe, uneven, mesh))
     learning = {model for index, model in enumerate(models) if any(rank.learning[index] for rank in ranks)}
     return Lockstep(mesh, pipe, arguments, has_callbacks), learning
+
+
+def _guider_settings(guider: BaseGuidance) -> dict[str, object]:
+    return {"class": type(guider).__name__, "enabled, start and stop": guider_switches(guider), **settings_in(guider)}
 
 
 def _model_states(pipe: DiffusionPipeline) -> dict[str, ModelState]:

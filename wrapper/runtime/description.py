@@ -9,7 +9,14 @@ from wrapper.compat import uncompiled
 from wrapper.distributed.mesh import ALONE, Mesh, current_mesh
 from wrapper.plans.language import Batched, Plan
 from wrapper.reports import Report
-from wrapper.runtime.adapter import check_is_pipeline, controlnets_of, denoisers_of, loops_of, models_of
+from wrapper.runtime.adapter import (
+    check_is_pipeline,
+    controlnets_of,
+    denoisers_of,
+    has_guider_loop,
+    loops_of,
+    models_of,
+)
 from wrapper.runtime.call import mesh_of, plans_of, stock_class_of, why_guidance_stays_whole
 from wrapper.runtime.features import setup_of
 from wrapper.runtime.model import ParallelModel
@@ -89,6 +96,8 @@ def _guidance(pipe: DiffusionPipeline, mesh: Mesh) -> str:
     reasons = [why_guidance_stays_whole(pipe, loop) for loop in loops_of(stock_class_of(pipe))]
     if all(reasons):
         return f"not split, because {reasons[0]}"
+    if has_guider_loop(pipe):
+        return "the halves of the ranks take the guider's branches in pairs, and divide the tokens of an odd one"
     plan = plans_of(pipe)[denoisers_of(pipe)[0]]
     share = "half of the batch" if plan and isinstance(plan.guidance, Batched) else "one of the two forwards"
     share += " within super().__call__" if reasons[0] else ""

@@ -8,9 +8,10 @@ from torch import nn
 from wrapper.distributed.layout import Options
 from wrapper.distributed.mesh import current_mesh
 from wrapper.errors import UnsupportedError, UsageError
+from wrapper.models.refused import REASONS
 from wrapper.plans.from_diffusers import plan_from_diffusers
 from wrapper.plans.language import Plan
-from wrapper.plans.registry import registered_names, registered_plan
+from wrapper.plans.registry import registered_plan
 from wrapper.plans.validation import validate_plan
 from wrapper.reports import note_fallback
 from wrapper.runtime.adapter import controlnets_of, denoisers_of, required_denoisers
@@ -68,11 +69,14 @@ def plan_of(model: nn.Module, pipe: DiffusionPipeline | None = None) -> Plan:
     """The pipeline's plan for the model, or the model's own, or that of its class, or one from its `_cp_plan`."""
     if plan := _known_plan(model, pipe):
         return plan
+    name = type(model).__name__
+    if reason := next((REASONS[base.__name__] for base in type(model).__mro__ if base.__name__ in REASONS), None):
+        raise UnsupportedError(f"{name} cannot be divided exactly: {reason}. Use data_parallel_degree for it.")
     if getattr(model, "_cp_plan", None):
         return plan_from_diffusers(model)
     raise UnsupportedError(
-        f"There is no plan for {type(model).__name__}. The supported models are {', '.join(registered_names())}, "
-        "their subclasses, and models with diffusers' `_cp_plan`. For another, pass plan= to wrapper.parallelize."
+        f"There is no plan for {name}. The README lists the supported models, whose subclasses work too. "
+        "For another, write a plan, try it with wrapper.check_plan, and pass it to wrapper.parallelize."
     )
 
 

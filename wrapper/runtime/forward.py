@@ -1,6 +1,7 @@
 """One forward of a wrapped model, on this rank."""
 
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -48,14 +49,21 @@ class Forward:
     ) -> None:
         self.model, self.arguments, self.generation, self.weights = model, arguments, generation, weights
         generation.begin_forward(model, arguments)
-        is_guided = generation.is_guided()
-        history = generation.steps.count_forward(model, arguments, is_guided) if generation.steps else None
+        count, branches, steps = generation.branch_count(), generation.branches, generation.steps
+        history = steps.count_forward(model, arguments, count, branches.index if branches else None) if steps else None
         if binding is None:
             self.assignment = Assignment(ALONE.whole)
-        elif generation.guidance is None:
-            self.assignment = Assignment(generation.mesh.whole)
+        elif branches is not None:
+            self.assignment = branches.assignment()
+        elif generation.guidance is not None:
+            self.assignment = generation.guidance.assign(model, binding.plan, arguments, is_guided=count > 1)
         else:
-            self.assignment = generation.guidance.assign(model, binding.plan, arguments, is_guided)
+            self.assignment = Assignment(generation.mesh.whole)
+        if binding is not None and binding.mixing_hook:
+            note_fallback(
+                f"{binding.mixing_hook} needs all tokens, so each rank computes all of a forward that has it."
+            )
+            self.assignment = replace(self.assignment, grid=ALONE.whole)
         options = EXACT if torch.is_grad_enabled() else generation.options
         self.layout = Layout(self.assignment.grid, self.assignment.local_residuals, options, history)
         self._binding = binding if self.assignment.grid.ranks.size > 1 else None

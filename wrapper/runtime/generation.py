@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diffusers import DiffusionPipeline
+from diffusers.guiders.guider_utils import BaseGuidance
+from diffusers.modular_pipelines import BlockState
 from torch import nn
 
 from wrapper.distributed.layout import EXACT, Options
@@ -16,6 +18,7 @@ from wrapper.reports import Report, current_report, note_fallback
 from wrapper.runtime import adapter
 from wrapper.runtime.features import Feature
 from wrapper.runtime.guidance import Guidance
+from wrapper.runtime.guiders import Branches
 from wrapper.runtime.lockstep import Lockstep
 from wrapper.runtime.own_code import bypass_refusal
 from wrapper.runtime.steps import Steps
@@ -34,6 +37,7 @@ class Generation:
     steps: Steps | None = None  # only in a pipeline
     lockstep: Lockstep | None = None  # only in a pipeline on several ranks
     guidance: Guidance | None = None  # only if we know what the pipeline does with its models' results
+    branches: Branches | None = None  # in place of that, where guiders run the branches
     why_unguided: str = ""  # the reason why there is no `guidance`, in a pipeline
     reached: set[nn.Module] = field(default_factory=set)  # the models whose replaced forward has run
     report: Report = field(default_factory=Report)
@@ -60,20 +64,36 @@ class Generation:
                 f"Guidance is not split, because {self.why_unguided}. "
                 "The ranks of both halves divide the tokens instead."
             )
-        if self.lockstep is not None:
+        if self.lockstep is not None and not (self.branches is not None and self.branches.is_in_turn):
             plan = self.plans[model]
             rules = {} if plan is None else plan.inputs.get("", {})
             # A ControlNet's residuals may be divided already.
             whole = {name: value for name, value in arguments.items() if not isinstance(rules.get(name), Residuals)}
             self.lockstep.before_forward(model, whole, may_wait=self.guidance is None or self.guidance.first is None)
 
+    def deal_branches(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
+        assert self.branches is not None
+        model = adapter.denoisers_of(self.pipe)[0]
+        if self.lockstep is not None:  # The halves' forwards will have different inputs.
+            inputs = {str(index): batch.as_dict() for index, batch in enumerate(batches)}
+            self.lockstep.before_forward(model, inputs, may_wait=True)
+
+        def pass_by() -> None:
+            guider.prepare_models(model)
+            guider.cleanup_models(model)
+
+        return self.branches.deal(batches, pass_by)
+
     def check_was_reached(self, model: nn.Module, *_: object) -> None:
         """A hook for after a forward that someone has replaced."""
         if model not in self.reached:
             raise bypass_refusal(model)
 
-    def is_guided(self) -> bool:
-        return self.pipe is not None and adapter.is_guided(self.pipe, self.arguments)
+    def branch_count(self) -> int:
+        """Of this step: known from a guider, and otherwise predicted."""
+        if self.branches is not None:
+            return self.branches.count
+        return 2 if self.pipe is not None and adapter.is_guided(self.pipe, self.arguments) else 1
 
     def step_scheduler(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.guidance is not None:

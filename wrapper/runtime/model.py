@@ -11,7 +11,7 @@ from torch import nn
 from wrapper.distributed.agreement import check_agreement
 from wrapper.distributed.mesh import ALONE, current_mesh
 from wrapper.plans.language import Arguments
-from wrapper.plans.paths import positional_names
+from wrapper.plans.paths import name_at
 from wrapper.reports import Report
 from wrapper.runtime.forward import Forward, Weights
 from wrapper.runtime.generation import Generation, current_generation
@@ -88,13 +88,13 @@ class ParallelModel(PlannedForward):
             elif self.weights is not None and generation.guidance is not None:
                 generation.guidance.keep_up = partial(self._keep_up, forward, len(args))
             stock = self.__wrapped__ if forward.assignment.computes else None
-            return _OpenCall(stock, *_unbind(arguments, len(args)), forward, stack.pop_all())
+            return _OpenCall(stock, *unbind(arguments, len(args)), forward, stack.pop_all())
 
     def _keep_up(self, forward: Forward, positional: int) -> None:
         """Run a forward that was left to the other half, which needs this half's weights for it."""
         with ExitStack() as stack:
             forward.attach(stack)
-            args, kwargs = _unbind(forward.arguments, positional)
+            args, kwargs = unbind(forward.arguments, positional)
             self.__wrapped__(*args, **kwargs)
 
     def _start_direct_call(self, arguments: Arguments, stack: ExitStack) -> Generation:
@@ -139,10 +139,10 @@ class _OpenCall:
 
 def bind(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     """A forward's arguments by name."""
-    return {**dict(zip(positional_names(module)[: len(args)], args, strict=True)), **kwargs}
+    return {**{name_at(module, position): value for position, value in enumerate(args)}, **kwargs}
 
 
-def _unbind(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]:
+def unbind(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]:
     """Undo `bind`. Other people's hooks and decorators care how an argument was passed."""
     items = list(arguments.items())
     return [value for _, value in items[:positional]], dict(items[positional:])

@@ -4,19 +4,19 @@ import functools
 from dataclasses import replace
 from typing import Any, SupportsIndex, TypeVar
 
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModularPipeline
 from torch import nn
 
-from wrapper.runtime.adapter import loops_of, models_of
+from wrapper.runtime.adapter import GUIDERS, loops_of, models_of
 from wrapper.runtime.call import call_pipeline, stock_class_of
 from wrapper.runtime.features import Feature, set_setup, setup_of
 from wrapper.runtime.hooks import Call
 from wrapper.runtime.offload import OFFLOAD_METHODS, move_offloading, on_own_device
-from wrapper.runtime.proxies import FollowedScheduler, shared_interrupt
+from wrapper.runtime.proxies import Followed, GuiderProxy, SchedulerProxy, shared_interrupt
 from wrapper.runtime.replacement import Replacement
 
-Pipeline = TypeVar("Pipeline", bound=DiffusionPipeline)
-_Wrapped = TypeVar("_Wrapped", bound=DiffusionPipeline | nn.Module)
+Pipeline = TypeVar("Pipeline", bound=DiffusionPipeline | ModularPipeline)
+_Wrapped = TypeVar("_Wrapped", bound=DiffusionPipeline | ModularPipeline | nn.Module)
 
 
 def add_feature(pipe: Pipeline, feature: Feature) -> Pipeline:
@@ -81,8 +81,9 @@ def _parallel_class(stock: type) -> type[DiffusionPipeline]:
         "__module__": stock.__module__,
         "__doc__": stock.__doc__,
         "_stock_class": stock,
-        "scheduler": FollowedScheduler(),
-        **{name: on_own_device(getattr(stock, name)) for name in OFFLOAD_METHODS},
+        "scheduler": Followed(SchedulerProxy),
+        **{name: Followed(GuiderProxy) for name in GUIDERS},
+        **{name: on_own_device(getattr(stock, name)) for name in OFFLOAD_METHODS if hasattr(stock, name)},
     }
     if isinstance(interrupt := getattr(stock, "interrupt", None), property):
         members["interrupt"] = shared_interrupt(interrupt)

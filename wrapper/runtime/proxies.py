@@ -1,4 +1,4 @@
-"""Stand-ins that a pipeline's own code gets for its scheduler, callbacks and `interrupt`, to follow its loop.
+"""Stand-ins that a pipeline's own code gets for its scheduler, guiders, callbacks and `interrupt`.
 
 The real objects are never changed. A copy or a pickle of a stand-in is one of the real object.
 """
@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any, SupportsIndex
 
 from diffusers import DiffusionPipeline
+from diffusers.modular_pipelines import BlockState
 from torch import Tensor
 
 from wrapper.compat import INTERRUPT
@@ -16,10 +17,11 @@ from wrapper.runtime.hooks import Call
 
 
 class _Proxy:
-    __slots__ = ("__wrapped__",)
+    __slots__ = ("__wrapped__", "_generation")
 
-    def __init__(self, target: object) -> None:
+    def __init__(self, target: object, generation: Generation) -> None:
         object.__setattr__(self, "__wrapped__", target)
+        object.__setattr__(self, "_generation", generation)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # Pipelines ask what kind of scheduler or callback they have.
@@ -41,12 +43,11 @@ class _Proxy:
 class CallbackProxy(_Proxy):
     """Notes what the user's callback changes. A forward that it makes is a direct call, and not one of the step's."""
 
-    __slots__ = ("_generation",)
+    __slots__ = ()
 
     def __init__(self, callback: Call, generation: Generation) -> None:
         # A subclass may hand the stand-in that it was given to its base's loop.
-        super().__init__(callback.__wrapped__ if type(callback) is CallbackProxy else callback)
-        object.__setattr__(self, "_generation", generation)
+        super().__init__(callback.__wrapped__ if type(callback) is CallbackProxy else callback, generation)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lockstep = self._generation.lockstep
@@ -62,12 +63,8 @@ class CallbackProxy(_Proxy):
         return result
 
 
-class _SchedulerProxy(_Proxy):
-    __slots__ = ("_generation",)
-
-    def __init__(self, scheduler: object, generation: Generation) -> None:
-        super().__init__(scheduler)
-        object.__setattr__(self, "_generation", generation)
+class SchedulerProxy(_Proxy):
+    __slots__ = ()
 
     @property
     def step(self) -> Call:
@@ -84,22 +81,60 @@ class _SchedulerProxy(_Proxy):
         return len(self.__wrapped__)
 
 
-class FollowedScheduler:
-    """The `scheduler` of a wrapped pipeline's class: a stand-in within its call, and the real one everywhere else."""
+class GuiderProxy(_Proxy):
+    __slots__ = ()
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> list[BlockState]:
+        return self._generation.deal_branches(self.__wrapped__, self.__wrapped__.prepare_inputs(*args, **kwargs))
+
+    def prepare_inputs_from_block_state(self, *args: Any, **kwargs: Any) -> list[BlockState]:
+        batches = self.__wrapped__.prepare_inputs_from_block_state(*args, **kwargs)
+        return self._generation.deal_branches(self.__wrapped__, batches)
+
+    def __call__(self, batches: list[BlockState]) -> Any:
+        return self.__wrapped__(self._generation.branches.join(batches))
+
+
+class Followed:
+    """A component of a wrapped pipeline's class: a stand-in within its call, and the real one everywhere else."""
+
+    def __init__(self, proxy: type) -> None:
+        self._proxy = proxy
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
 
     def __get__(self, pipe: DiffusionPipeline | None, owner: type | None = None) -> object:
-        if pipe is None or "scheduler" not in vars(pipe):
-            raise AttributeError("scheduler")
-        scheduler, generation = vars(pipe)["scheduler"], current_generation.get()
-        if scheduler is None or generation is None or generation.pipe is not pipe:
-            return scheduler
-        return _SchedulerProxy(scheduler, generation)
+        if pipe is None or self._name not in vars(pipe):
+            raise AttributeError(self._name)
+        component, generation = vars(pipe)[self._name], current_generation.get()
+        if component is None or generation is None or generation.pipe is not pipe:
+            return component
+        real: type = type(component)
+        return _passing_for(self._proxy, real)(component, generation)
 
-    def __set__(self, pipe: DiffusionPipeline, scheduler: object) -> None:
-        vars(pipe)["scheduler"] = scheduler.__wrapped__ if isinstance(scheduler, _Proxy) else scheduler
+    def __set__(self, pipe: DiffusionPipeline, component: object) -> None:
+        vars(pipe)[self._name] = component.__wrapped__ if isinstance(component, _Proxy) else component
 
     def __delete__(self, pipe: DiffusionPipeline) -> None:
-        del vars(pipe)["scheduler"]
+        del vars(pipe)[self._name]
+
+
+class _EqualToTheReal(type):
+    """Some pipelines compare `type(self.scheduler)` with a class, or read its name."""
+
+    real: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.real
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+
+@functools.cache
+def _passing_for(proxy: type, real: type) -> type:
+    return _EqualToTheReal(real.__name__, (proxy,), {"__slots__": (), "real": real})
 
 
 def shared_interrupt(stock: property) -> property:

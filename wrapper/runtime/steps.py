@@ -20,18 +20,21 @@ class Steps:
         self._forwards: Counter[nn.Module] = Counter()
         self._histories: dict[tuple[nn.Module, int], tuple[object, History]] = {}
 
-    def count_forward(self, model: nn.Module, arguments: Arguments, is_guided: bool) -> History | None:
-        """The history of this forward's branch.
+    def count_forward(
+        self, model: nn.Module, arguments: Arguments, branches: int, branch: int | None
+    ) -> History | None:
+        """The history of this forward's branch, which is counted unless `branch` says which it is.
 
-        It starts afresh when the whole inputs change shape, or guidance goes on or off. Only then can the ranks'
-        shares change, so that every layout, one process included, starts afresh at the same steps.
+        It starts afresh when the whole inputs change shape, or the number of branches changes. Only then can the
+        ranks' shares change, so that every layout, one process included, starts afresh at the same steps.
         """
-        branch = self._forwards[model]
+        if branch is None:
+            branch = self._forwards[model]
         self._forwards[model] += 1
         if branch >= _MOST_BRANCHES:
             return None
         leaves = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor | str)]
-        signature = (is_guided, [getattr(leaf, "shape", leaf) for leaf in leaves])
+        signature = (branches, [getattr(leaf, "shape", leaf) for leaf in leaves])
         last_signature, history = self._histories.get((model, branch), (None, History(branch)))
         if signature == last_signature:
             history.age += 1

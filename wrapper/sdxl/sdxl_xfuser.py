@@ -14,7 +14,7 @@ from wrapper.distributed.collectives import all_gather
 from wrapper.distributed.layout import Layout
 from wrapper.errors import UnsupportedError, UsageError
 from wrapper.plans.language import LOCAL, Arguments, Batched, Plan
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 from wrapper.reports import note_fallback
 from wrapper.runtime.division import divide, set_options
 from wrapper.runtime.features import setup_of
@@ -119,8 +119,8 @@ CONTROLNET_PLAN = replace(
 )
 
 MODELS = (UNet2DConditionModel,)
-register_plan(UNet2DConditionModel, PLAN)
-register_plan(ControlNetModel, CONTROLNET_PLAN)
+offer_plan(UNet2DConditionModel, PLAN)
+offer_plan(ControlNetModel, CONTROLNET_PLAN)
 
 
 def parallelize_unet(pipe: Pipeline, mode: str = "full_sync", warmup_steps: int = 5) -> Pipeline:

@@ -14,7 +14,7 @@ from torch import Tensor
 from wrapper.distributed.layout import Layout
 from wrapper.memory.vae import register_vae
 from wrapper.plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 from wrapper.runtime.division import divide
 from wrapper.runtime.pipeline import Pipeline
 
@@ -55,7 +55,7 @@ PLAN = Plan(
     attention={"blocks.*.attn1": _SELF_ATTENTION, "blocks.*.attn2": LOCAL},
     blocks={"blocks.*": Blocks(("video",))},
     guidance=TwoCalls(_output_shape),
-    pipelines=("diffusers.pipelines.wan",),
+    pipelines=("diffusers.pipelines.wan", "diffusers.modular_pipelines.wan"),
 )
 VACE_PLAN = replace(
     PLAN,
@@ -65,9 +65,9 @@ VACE_PLAN = replace(
 ANIMATE_PLAN = replace(PLAN, prepare=_split_every_frame, attention={**PLAN.attention, "face_adapter.*": LOCAL})
 
 MODELS = (WanTransformer3DModel, WanVACETransformer3DModel, WanAnimateTransformer3DModel)
-register_plan(WanTransformer3DModel, PLAN)
-register_plan(WanVACETransformer3DModel, VACE_PLAN)
-register_plan(WanAnimateTransformer3DModel, ANIMATE_PLAN)
+offer_plan(WanTransformer3DModel, PLAN)
+offer_plan(WanVACETransformer3DModel, VACE_PLAN)
+offer_plan(WanAnimateTransformer3DModel, ANIMATE_PLAN)
 register_vae(AutoencoderKLWan, WanAttentionBlock)
 
 

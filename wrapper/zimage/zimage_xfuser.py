@@ -11,7 +11,7 @@ from torch import Tensor
 
 from wrapper.distributed.layout import Layout
 from wrapper.plans.language import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split
-from wrapper.plans.registry import register_plan
+from wrapper.plans.registry import offer_plan
 from wrapper.runtime.division import divide
 from wrapper.runtime.pipeline import Pipeline
 
@@ -41,7 +41,7 @@ PLAN = Plan(
     attention=_attention(_STAGES),
     guidance=Batched("x", "t", "cap_feats", "siglip_feats", "image_noise_mask", lists=True),
     blocks={"layers.*": Blocks(("joint",), returns=("x",), mask="attn_mask")},
-    pipelines=("diffusers.pipelines.z_image",),
+    pipelines=("diffusers.pipelines.z_image", "diffusers.modular_pipelines.z_image"),
 )
 
 
@@ -80,8 +80,8 @@ CONTROLNET_PLAN = Plan(
 )
 
 MODELS = (ZImageTransformer2DModel,)
-register_plan(ZImageTransformer2DModel, PLAN)
-register_plan(ZImageControlNetModel, CONTROLNET_PLAN)
+offer_plan(ZImageTransformer2DModel, PLAN)
+offer_plan(ZImageControlNetModel, CONTROLNET_PLAN)
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:

@@ -1,0 +1,131 @@
+"""Modular pipelines, and CFG parallelism under diffusers' guiders."""
+
+import diffusers
+import pytest
+import torch
+from diffusers.hooks.smoothed_energy_guidance_utils import _apply_smoothed_energy_guidance_hook
+from diffusers.modular_pipelines.wan.denoise import WanLoopDenoiser
+
+import wrapper
+from harness import ranks as rank_process
+from harness.tensors import distance
+from tests.layouts import some_of
+from tests.parity import TOLERANCE, assert_exact, counting_tokens, error_of, on_device, outcome
+from tests.tiny import modular
+
+
+def build(name, **replaced):
+    return modular.build(name, **replaced).to(rank_process.world.device)
+
+
+def call(name, pipe, **changes):
+    with counting_tokens(pipe) as counts:
+        return pipe(**on_device(modular.arguments(name, **changes))), counts
+
+
+@pytest.mark.parametrize("layout", some_of(["U3", "R2", "C2", "C2xU2"], "U3", "C2"))
+@pytest.mark.parametrize("name", modular.PIPELINES)
+def test_parity(ranks, layout, name):
+    results = ranks.run(layout, _parity, name)
+    assert_exact(results, layout, slack=1.7 if name == "sdxl" else 1.35)  # Its smallest map has three rows.
+    if layout == "C2":
+        assert results[0][0].passes == (1 if name in ("flux", "sdxl") else 0.5)
+
+
+def _parity(name):
+    return [outcome(call(name, wrapper.parallelize(build(name))), call(name, build(name)))]
+
+
+def _skipping(**settings):
+    return diffusers.LayerSkipConfig([0], "transformer_blocks", **settings)
+
+
+def _guiders():
+    """Guidance begins in the second of four steps, so the number of branches changes."""
+    scores = _skipping(skip_attention=False, skip_attention_scores=True, skip_ff=False)
+    window = {"guidance_scale": 3.0, "start": 0.25}
+    return {
+        "adaptive": diffusers.AdaptiveProjectedGuidance(**window, adaptive_projected_guidance_momentum=-0.5),
+        "auto": diffusers.AutoGuidance(**window, auto_guidance_config=_skipping(skip_attention=False), dropout=1.0),
+        "zero star": diffusers.ClassifierFreeZeroStarGuidance(**window, zero_init_steps=0),
+        "skip layer": diffusers.SkipLayerGuidance(
+            **window, skip_layer_guidance_stop=0.8, skip_layer_config=_skipping(skip_attention=False)
+        ),
+        "perturbed": diffusers.PerturbedAttentionGuidance(
+            **window, perturbed_guidance_stop=0.8, perturbed_guidance_config=scores
+        ),
+    }
+
+
+@pytest.mark.parametrize("layout", some_of(["C2", "C2xU2", "R2"], "C2", "C2xU2"))
+def test_guiders_with_one_to_three_branches_set_after_wrapping(ranks, layout):
+    assert_exact(ranks.run(layout, _with_each_guider), layout)
+
+
+def _with_each_guider():
+    stock, pipe, outcomes = build("qwen"), wrapper.parallelize(build("qwen")), []
+    for ours, theirs in zip(_guiders().values(), _guiders().values(), strict=True):
+        pipe.update_components(guider=ours), stock.update_components(guider=theirs)
+        outcomes.append(outcome(*(call("qwen", each, num_inference_steps=4) for each in (pipe, stock))))
+    return outcomes
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_hook_that_needs_all_tokens_gets_them(ranks, layout):
+    for error, description in ranks.run(layout, _smoothed):
+        assert error < TOLERANCE and "SmoothedEnergyGuidanceHook needs all tokens" in description
+
+
+def _smoothed():
+    """The hook is set by hand, because diffusers' guider never counts its branches, and so never sets it."""
+
+    def result(pipe):
+        call("qwen", pipe)
+        config = diffusers.SmoothedEnergyGuidanceConfig([0], "transformer_blocks")
+        _apply_smoothed_energy_guidance_hook(pipe.transformer, config, 1.0)
+        return call("qwen", pipe, height=64, width=64)[0]
+
+    pipe = wrapper.parallelize(build("qwen"))
+    return distance(result(pipe), result(build("qwen"))), wrapper.describe(pipe)
+
+
+@pytest.mark.parametrize("layout", ["C2xU2"])
+def test_a_cache_the_vae_shards_a_new_model_and_restore(ranks, layout):
+    for distances, skipped, is_stock in ranks.run(layout, _features):
+        assert max(distances) < TOLERANCE and skipped == [(2, 3), (2, 3)] and is_stock
+
+
+def _features():
+    def result(pipe):
+        return call("wan", pipe, num_inference_steps=4, output="videos", output_type="pt")[0]
+
+    stock, pipe = build("wan"), wrapper.parallelize(build("wan"))
+    pipe.update_components(transformer=build("wan").transformer)
+    for each in (stock, wrapper.shard_weights(wrapper.parallelize_vae(pipe))):
+        wrapper.enable_cache(each, wrapper.DBCache(threshold=10, warmup_steps=2))
+    cached = distance(result(pipe), result(stock))
+    skipped = [branch.skipped_steps for branch in wrapper.cache_summary(pipe)]
+    restored = distance(result(wrapper.restore(pipe)), result(build("wan")))
+    return [cached, restored], skipped, type(pipe) is type(build("wan"))
+
+
+class OwnDenoiser(WanLoopDenoiser):
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs)
+
+
+@pytest.mark.parametrize("layout", ["C2"])
+def test_a_loop_with_a_users_block_and_ranks_that_differ(ranks, layout):
+    for own_block, guider, state in ranks.run(layout, _own_block_and_differences):
+        assert_exact([[own_block]], layout)
+        assert own_block.passes == 1 and "disagree on `guider`" in guider and "disagree on `state`" in state
+
+
+def _own_block_and_differences():
+    pipe, rank = wrapper.parallelize(build("wan")), rank_process.world.rank
+    pipe._blocks.sub_blocks["denoise"].sub_blocks["denoise"].sub_blocks["denoiser"].__class__ = OwnDenoiser
+    own_block = outcome(call("wan", pipe), call("wan", build("wan")))
+    state = diffusers.modular_pipelines.PipelineState({"latents": torch.full((1, 4, 2, 10, 6), float(rank))})
+    different_state = error_of(call, "wan", pipe, state=state)
+    pipe.update_components(guider=diffusers.ClassifierFreeGuidance(3.0 + rank))
+    return own_block, error_of(call, "wan", pipe), different_state

@@ -1,0 +1,226 @@
+"""The models in `wrapper/models`, in pipelines that run from embeddings to latents, or alone."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import diffusers
+import torch
+
+from harness.tensors import noise, randomise_zeros
+from tests.tiny.parts import HEAD_DIM, WIDTH, Case, image_vae
+
+HEADS = 4
+_HEADS = {"num_attention_heads": HEADS, "attention_head_dim": HEAD_DIM}
+_CHANNELS = {"in_channels": 4, "out_channels": 4}
+_FLUX = {**_HEADS, "num_layers": 1, "num_single_layers": 2, "joint_attention_dim": WIDTH, "axes_dims_rope": (2, 2, 4)}
+_COGVIEW = {**_HEADS, **_CHANNELS, "num_layers": 3, "text_embed_dim": WIDTH, "time_embed_dim": 8, "condition_dim": 2}
+_HUNYUAN = {**_HEADS, **_CHANNELS, "num_layers": 2, "num_refiner_layers": 1, "text_embed_dim": WIDTH}
+_HUNYUAN_VIDEO = {**_HUNYUAN, "num_single_layers": 1, "pooled_projection_dim": 8, "rope_axes_dim": (2, 2, 4)}
+_SKYREELS = {**_HEADS, **_CHANNELS, "text_dim": WIDTH, "ffn_dim": 16, "num_layers": 3, "rope_max_seq_len": 32}
+
+CONFIGS = {
+    "Krea2Transformer2DModel": {
+        **_HEADS, "in_channels": 16, "num_layers": 3, "num_key_value_heads": 2, "intermediate_size": 16,
+        "text_hidden_dim": WIDTH, "num_text_layers": 2, "text_num_attention_heads": 2, "text_num_key_value_heads": 2,
+        "text_intermediate_size": 16, "num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1,
+        "axes_dims_rope": (2, 2, 4),
+    },
+    "SD3Transformer2DModel": {
+        **_HEADS, **_CHANNELS, "num_layers": 3, "joint_attention_dim": WIDTH, "pooled_projection_dim": 8,
+        "caption_projection_dim": HEADS * HEAD_DIM, "pos_embed_max_size": 16, "dual_attention_layers": (0,),
+    },
+    "LongCatImageTransformer2DModel": _FLUX,
+    "OvisImageTransformer2DModel": _FLUX,
+    "BriaTransformer2DModel": {**_FLUX, "in_channels": 16},
+    "CogView3PlusTransformer2DModel": {**_COGVIEW, "pos_embed_max_size": 16},
+    "CogView4Transformer2DModel": _COGVIEW,
+    "AuraFlowTransformer2DModel": {
+        **_HEADS, **_CHANNELS, "num_mmdit_layers": 1, "num_single_dit_layers": 2, "joint_attention_dim": WIDTH,
+        "caption_projection_dim": HEADS * HEAD_DIM, "pos_embed_max_size": 256,
+    },
+    "PixArtTransformer2DModel": {
+        **_HEADS, "num_layers": 3, "cross_attention_dim": HEADS * HEAD_DIM, "caption_channels": WIDTH, "sample_size": 8,
+    },
+    "HunyuanVideoTransformer3DModel": _HUNYUAN_VIDEO,
+    "HunyuanVideo15Transformer3DModel": {
+        **_HUNYUAN, "in_channels": 65, "out_channels": 32, "text_embed_2_dim": WIDTH, "image_embed_dim": 8,
+        "rope_axes_dim": (2, 2, 4), "task_type": "t2v",
+    },
+    "HunyuanImageTransformer2DModel": {
+        **_HUNYUAN, "num_single_layers": 1, "text_embed_2_dim": WIDTH, "rope_axes_dim": (4, 4),
+    },
+    "ErnieImageTransformer2DModel": {
+        "hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "num_layers": 2, "ffn_hidden_size": 16,
+        "in_channels": 16, "out_channels": 16, "text_in_dim": WIDTH, "rope_axes_dim": (2, 2, 4),
+    },
+    "SkyReelsV2Transformer3DModel": _SKYREELS,
+    "PAN2Transformer3DModel": {
+        **_HEADS, "in_channels": 97, "out_channels": 48, "num_layers": 3, "num_refiner_layers": 1,
+        "text_embed_dim": WIDTH, "rope_axes_dim": (2, 2, 4),
+    },
+    "Flux3Transformer2DModel": {**_FLUX, "axes_dims_rope": (2, 2, 2, 2)},
+    "MiniMaxH3Transformer3DModel": {
+        **_HEADS, "hidden_size": 24, "num_layers": 3, "num_refiner_layers": 1, "ffn_dim": 16, "in_channels": 2,
+        "audio_in_channels": 4, "text_dim": WIDTH, "time_embed_hidden_dim": 8, "time_embed_dim": 8, "rope_freq_dim": 1,
+    },
+    "CosmosTransformer3DModel": {
+        **_CHANNELS, "num_attention_heads": HEADS, "attention_head_dim": 12, "num_layers": 2, "text_embed_dim": WIDTH,
+        "adaln_lora_dim": 4, "max_size": (4, 16, 16), "concat_padding_mask": False, "controlnet_block_every_n": 2,
+    },
+}  # fmt: skip
+
+
+def transformer(name, **changes):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = getattr(diffusers, name)(**CONFIGS[name] | changes).eval()
+        randomise_zeros(model)
+    return model
+
+
+def _components(name, scheduler="FlowMatchEulerDiscreteScheduler", vae=None, **changes):
+    return {
+        "transformer": transformer(name, **changes),
+        "scheduler": getattr(diffusers, scheduler)(),
+        "guider": diffusers.ClassifierFreeGuidance(3.0),
+        "vae": vae and vae(),
+        "text_encoder_select_layers": (0, 1),
+    }
+
+
+class LongCatWithoutEncoder(diffusers.LongCatImagePipeline):
+    """The stock pipeline fails when it is given embeddings."""
+
+    def _encode_prompt(self, prompt):
+        return noise(1, 7, WIDTH, seed=len(prompt[0]))
+
+
+def _hunyuan_vae():
+    return diffusers.AutoencoderKLHunyuanVideo15(block_out_channels=(32,) * 5, layers_per_block=1)
+
+
+def _text(*shape, suffix="", mask=None):
+    """A prompt with 5 of its tokens, and a negative one with 2."""
+    arguments = {}
+    for seed, (prefix, length) in enumerate((("", 5), ("negative_", 2))):
+        arguments[f"{prefix}prompt_embeds{suffix}"] = noise(1, 7, *shape, WIDTH, seed=seed)
+        if mask:
+            arguments[f"{prefix}prompt_{mask}{suffix}"] = (torch.arange(7) < length)[None]
+    return arguments
+
+
+def _case(pipeline, model, arguments, **settings):
+    return Case(pipeline, partial(_components, model, **settings), {"guidance_scale": 3.0, **arguments})
+
+
+_POOLED = {"pooled_prompt_embeds": noise(1, 8), "negative_pooled_prompt_embeds": noise(1, 8, seed=1)}
+_TWO_TEXTS = _text(mask="embeds_mask") | _text(suffix="_2", mask="embeds_mask")
+_VIDEO = {"num_frames": 9}
+CASES = {
+    "krea2": _case("Krea2Pipeline", "Krea2Transformer2DModel", _text(2, mask="embeds_mask")),
+    "sd3": _case("StableDiffusion3Pipeline", "SD3Transformer2DModel", _text() | _POOLED),
+    "longcat_image": _case(
+        LongCatWithoutEncoder,
+        "LongCatImageTransformer2DModel",
+        {"prompt": "a cat", "enable_prompt_rewrite": False},
+    ),
+    "ovis_image": _case("OvisImagePipeline", "OvisImageTransformer2DModel", {**_text(), "negative_prompt": None}),
+    "bria": _case("BriaPipeline", "BriaTransformer2DModel", _text(), vae=image_vae),
+    "cogview3plus": _case(
+        "CogView3PlusPipeline", "CogView3PlusTransformer2DModel", _text(), scheduler="CogVideoXDDIMScheduler"
+    ),
+    "cogview4": _case("CogView4Pipeline", "CogView4Transformer2DModel", _text()),
+    "auraflow": _case("AuraFlowPipeline", "AuraFlowTransformer2DModel", _text(mask="attention_mask")),
+    "pixart": _case(
+        "PixArtSigmaPipeline",
+        "PixArtTransformer2DModel",
+        {**_text(mask="attention_mask"), "negative_prompt": None, "use_resolution_binning": False},
+        scheduler="DDIMScheduler",
+    ),
+    "hunyuan_video": _case(
+        "HunyuanVideoPipeline",
+        "HunyuanVideoTransformer3DModel",
+        {**_text(mask="attention_mask"), **_POOLED, **_VIDEO, "true_cfg_scale": 3.0},
+    ),
+    "hunyuan_video15": _case(
+        "HunyuanVideo15Pipeline", "HunyuanVideo15Transformer3DModel", _TWO_TEXTS | _VIDEO, vae=_hunyuan_vae
+    ),
+    "hunyuanimage": _case(
+        "HunyuanImagePipeline", "HunyuanImageTransformer2DModel", {**_TWO_TEXTS, "height": 160, "width": 96}
+    ),
+    "ernie_image": _case(
+        "ErnieImagePipeline",
+        "ErnieImageTransformer2DModel",
+        {"prompt_embeds": [noise(7, WIDTH)], "negative_prompt_embeds": [noise(3, WIDTH, seed=1)], "use_pe": False},
+    ),
+    "skyreels_v2": _case("SkyReelsV2Pipeline", "SkyReelsV2Transformer3DModel", _text() | _VIDEO),
+}
+
+
+@dataclass
+class Forward:
+    """A model alone, for a variant or a model whose pipeline needs more than tiny parts."""
+
+    model: str
+    changes: dict
+    arguments: dict
+
+    def build(self):
+        return transformer(self.model, **self.changes)
+
+
+_TIME = torch.tensor([0.5])
+_LATENT = {"hidden_states": noise(1, 4, 4, 10, 6), "encoder_hidden_states": noise(1, 7, WIDTH), "timestep": _TIME}
+_ORDER = torch.randperm(29, generator=torch.Generator().manual_seed(0))
+FORWARDS = {
+    "hunyuan_video": Forward(
+        "HunyuanVideoTransformer3DModel",
+        {"image_condition_type": "token_replace"},
+        {
+            **_LATENT,
+            "timestep": 900 * _TIME,
+            "encoder_attention_mask": torch.ones(1, 7),
+            "pooled_projections": noise(1, 8),
+            "guidance": _TIME,
+        },
+    ),
+    "skyreels_v2": Forward(
+        "SkyReelsV2Transformer3DModel",
+        {"num_frame_per_block": 2},
+        {**_LATENT, "timestep": 900 * noise(1, 4).sigmoid(), "enable_diffusion_forcing": True},
+    ),
+    "cosmos": Forward(
+        "CosmosTransformer3DModel",
+        {},
+        {**_LATENT, "timestep": noise(1, 1, 4, 1, 1), "block_controlnet_hidden_states": [noise(1, 60, HEADS * 12)]},
+    ),
+    "pan2": Forward("PAN2Transformer3DModel", {"in_channels": 4}, _LATENT),
+    "flux3": Forward(
+        "Flux3Transformer2DModel",
+        {},
+        {
+            **_LATENT,
+            "hidden_states": noise(1, 15, 128),
+            "img_ids": 3 * noise(15, 4),
+            "txt_ids": 3 * noise(7, 4, seed=1),
+            "image_cond_hidden_states": noise(1, 11, 128, seed=2),
+            "image_cond_ids": 3 * noise(11, 4, seed=3),
+        },
+    ),
+    "minimax_h3": Forward(
+        "MiniMaxH3Transformer3DModel",
+        {},
+        {
+            "hidden_states": noise(1, 17, 8),
+            "audio_hidden_states": noise(1, 5, 4),
+            "encoder_hidden_states": noise(1, 7, WIDTH),
+            "timestep": torch.tensor([0.2, 0.7]),
+            "timestep_indices": _ORDER % 2,
+            "token_tags": _ORDER % 3,
+            "position_ids": 3 * noise(29, 3),
+            "video_indices": _ORDER[:17],
+            "audio_indices": _ORDER[17:22],
+            "text_indices": _ORDER[22:],
+        },
+    ),
+}

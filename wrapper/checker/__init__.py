@@ -1,0 +1,1 @@
+"""Trying a plan against the stock model, in one process."""

@@ -1,0 +1,1 @@
+"""A file for each further model, named after its module in diffusers. Each is imported when its model is met."""

@@ -1,0 +1,26 @@
+"""Cosmos 1 to 2.5, and Anima. The Cosmos pipelines read one branch's result before they run the other."""
+
+from diffusers import CosmosTransformer3DModel
+from torch import Tensor
+
+from wrapper.distributed.layout import Layout
+from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
+from wrapper.plans.registry import offer_plan
+
+
+def _split_time(embedding: Tensor, layout: Layout) -> Tensor:
+    """With a timestep for each frame, there is an embedding for each token."""
+    return layout.split(embedding, "video") if embedding.ndim == 3 else embedding
+
+
+_TIME = {"embedded_timestep": _split_time, "temb": _split_time}
+_TOKENS = dict.fromkeys(("hidden_states", "extra_pos_emb", "controlnet_residual"), Split("video"))
+
+PLAN = Plan(
+    inputs={"transformer_blocks.*": {**_TOKENS, **_TIME}, "norm_out": _TIME},
+    outputs={"rope": Split("video", dim=0), "proj_out": Gather("video")},
+    attention={"transformer_blocks.*.attn1": Attend("video"), "transformer_blocks.*.attn2": LOCAL},
+    blocks={"transformer_blocks.*": Blocks(("video",))},
+)
+
+offer_plan(CosmosTransformer3DModel, PLAN)

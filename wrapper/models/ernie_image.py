@@ -1,0 +1,16 @@
+"""ERNIE-Image. Image and text are one sequence, which lies along the first axis."""
+
+from diffusers import ErnieImageTransformer2DModel
+
+from wrapper.plans.language import Attend, Batched, Gather, Plan, Split
+from wrapper.plans.registry import offer_plan
+
+PLAN = Plan(
+    inputs={"layers.*": {"x": Split("joint", dim=0), "temb": Split("joint", dim=0)}},
+    outputs={"pos_embed": Split("joint"), "final_linear": Gather("joint", dim=0)},
+    attention={"layers.*.self_attention": Attend("joint")},
+    guidance=Batched("hidden_states", "timestep", "text_bth", "text_lens"),
+    pipelines=("diffusers.pipelines.ernie_image",),
+)
+
+offer_plan(ErnieImageTransformer2DModel, PLAN)

@@ -1,0 +1,21 @@
+"""PixArt Alpha and Sigma."""
+
+from diffusers import PixArtTransformer2DModel
+
+from wrapper.plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split
+from wrapper.plans.registry import offer_plan
+
+_NO_PAG = "Use the pipeline without perturbed-attention guidance."
+_MASKS = ("attention_mask", "encoder_attention_mask")
+
+PLAN = Plan(
+    inputs={"transformer_blocks.*": {"hidden_states": Split("image")}},
+    outputs={"proj_out": Gather("image")},
+    attention={"transformer_blocks.*.attn1": Attend("image"), "transformer_blocks.*.attn2": LOCAL},
+    blocks={"transformer_blocks.*": Blocks(("image",))},
+    guidance=Batched("hidden_states", "encoder_hidden_states", "timestep", "added_cond_kwargs", *_MASKS),
+    pipelines=("diffusers.pipelines.pixart_alpha",),
+    refused_processors={"PAGIdentitySelfAttnProcessor2_0": _NO_PAG, "PAGCFGIdentitySelfAttnProcessor2_0": _NO_PAG},
+)
+
+offer_plan(PixArtTransformer2DModel, PLAN)

@@ -1,0 +1,27 @@
+"""Stable Diffusion 3 and 3.5, some of whose blocks attend a second time, over the image alone."""
+
+from diffusers import SD3Transformer2DModel
+
+from wrapper.plans.language import Attend, Batched, Blocks, Gather, Plan, Split
+from wrapper.plans.registry import offer_plan
+
+_NO_PAG = "Use the pipeline without perturbed-attention guidance."
+
+PLAN = Plan(
+    inputs={
+        "": {"block_controlnet_hidden_states": Split("image")},
+        "transformer_blocks.*": {"hidden_states": Split("image"), "encoder_hidden_states": Split("text")},
+    },
+    outputs={"proj_out": Gather("image")},
+    attention={"transformer_blocks.*.attn": Attend("image", "text"), "transformer_blocks.*.attn2": Attend("image")},
+    blocks={"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))},
+    guidance=Batched("hidden_states", "encoder_hidden_states", "pooled_projections", "timestep"),
+    pipelines=("diffusers.pipelines.stable_diffusion_3",),
+    refused_processors={
+        "PAGJointAttnProcessor2_0": _NO_PAG,
+        "PAGCFGJointAttnProcessor2_0": _NO_PAG,
+        "SD3IPAdapterJointAttnProcessor2_0": "Unload the IP-Adapter.",
+    },
+)
+
+offer_plan(SD3Transformer2DModel, PLAN)
