@@ -7,7 +7,8 @@ import torch
 
 import wrapper
 from tests.parity import error_of
-from tests.tiny import CASES, FAMILIES, models
+from tests.tiny import CASES, FAMILIES
+from tests.tiny.forwards import FORWARDS
 from wrapper import LOCAL, Attend, Gather, Split
 from wrapper.models import hunyuan_video, hunyuanimage
 from wrapper.wan import wan_xfuser
@@ -50,7 +51,7 @@ def test_a_model_that_counts_its_first_frames_tokens():
         path: {key: rule for key, rule in rules.items() if key != 6}
         for path, rules in hunyuan_video.PLAN.inputs.items()
     }
-    plan, forward = replace(hunyuan_video.PLAN, prepare=None, inputs=inputs), models.FORWARDS["hunyuan_video"]
+    plan, forward = replace(hunyuan_video.PLAN, prepare=None, inputs=inputs), FORWARDS["hunyuan_video"]
     check("hunyuan_video", plan)
     message = error_of(wrapper.check_plan, forward.build(), plan, **forward.arguments)
     assert "differs is transformer_blocks.0.norm1," in message and "their position or their count" in message

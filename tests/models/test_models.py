@@ -14,13 +14,14 @@ from harness.tensors import distance
 from tests.layouts import LAYOUTS, some_of
 from tests.parity import TOLERANCE, assert_exact, build, error_of, on_device, parity, result_of
 from tests.tiny import models
+from tests.tiny.forwards import FORWARDS
 from wrapper.models.refused import REASONS
 
 FILES = {path.stem for path in (Path(wrapper.__file__).parent / "models").glob("*.py")} - {"__init__", "refused"}
 
 
 def test_every_file_has_a_case_and_a_row_in_the_docs():
-    assert models.CASES.keys() | models.FORWARDS.keys() == FILES
+    assert models.CASES.keys() | FORWARDS.keys() == FILES
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert all(f"models/{name}.py" in page for name in FILES) and all(name in page for name in REASONS)
 
@@ -32,9 +33,9 @@ def test_the_checker_passes_the_pipeline(name):
     assert "of stock on 2, 3, 4 and 5 ranks" in wrapper.check_plan(pipe, **case.call_arguments(pipe))
 
 
-@pytest.mark.parametrize("name", models.FORWARDS)
+@pytest.mark.parametrize("name", FORWARDS)
 def test_the_checker_passes_the_model(name):
-    forward = models.FORWARDS[name]
+    forward = FORWARDS[name]
     assert "of stock on 2, 3, 4 and 5 ranks" in wrapper.check_plan(forward.build(), **forward.arguments)
 
 
@@ -58,7 +59,7 @@ def test_models_alone(ranks, layout):
 @torch.no_grad()
 def _alone():
     distances = {}
-    for name, forward in models.FORWARDS.items():
+    for name, forward in FORWARDS.items():
         model, arguments = forward.build().to(rank_process.world.device), on_device(forward.arguments)
         expected = model(**arguments)
         distances[name] = distance(wrapper.parallelize_model(model)(**arguments), expected)

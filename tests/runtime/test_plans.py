@@ -123,7 +123,7 @@ def _inexact_cp_plans():
     wrapper.parallelize(OnlyATransformer(model), plan_from_diffusers(model))
     with torch.device("meta"):
         others = diffusers.HeliosTransformer3DModel(num_layers=1), diffusers.LTX2VideoTransformer3DModel(num_layers=1)
-    return error_of(model, *arguments), *(error_of(wrapper.parallelize, OnlyATransformer(other)) for other in others)
+    return error_of(model, *arguments), *(error_of(plan_from_diffusers, other) for other in others)
 
 
 @pytest.mark.parametrize("layout", ["U3"])

@@ -1,6 +1,5 @@
-"""The models in `wrapper/models`, in pipelines that run from embeddings to latents, or alone."""
+"""The models in `wrapper/models`, with pipelines that run from embeddings to latents."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import diffusers
@@ -17,6 +16,10 @@ _COGVIEW = {**_HEADS, **_CHANNELS, "num_layers": 3, "text_embed_dim": WIDTH, "ti
 _HUNYUAN = {**_HEADS, **_CHANNELS, "num_layers": 2, "num_refiner_layers": 1, "text_embed_dim": WIDTH}
 _HUNYUAN_VIDEO = {**_HUNYUAN, "num_single_layers": 1, "pooled_projection_dim": 8, "rope_axes_dim": (2, 2, 4)}
 _SKYREELS = {**_HEADS, **_CHANNELS, "text_dim": WIDTH, "ffn_dim": 16, "num_layers": 3, "rope_max_seq_len": 32}
+_H3 = {
+    **_HEADS, "hidden_size": 24, "num_layers": 3, "num_refiner_layers": 1, "ffn_dim": 16, "in_channels": 2,
+    "text_dim": WIDTH, "time_embed_hidden_dim": 8, "time_embed_dim": 8, "rope_freq_dim": 1,
+}  # fmt: skip
 
 CONFIGS = {
     "Krea2Transformer2DModel": {
@@ -59,13 +62,57 @@ CONFIGS = {
         "text_embed_dim": WIDTH, "rope_axes_dim": (2, 2, 4),
     },
     "Flux3Transformer2DModel": {**_FLUX, "axes_dims_rope": (2, 2, 2, 2)},
-    "MiniMaxH3Transformer3DModel": {
-        **_HEADS, "hidden_size": 24, "num_layers": 3, "num_refiner_layers": 1, "ffn_dim": 16, "in_channels": 2,
-        "audio_in_channels": 4, "text_dim": WIDTH, "time_embed_hidden_dim": 8, "time_embed_dim": 8, "rope_freq_dim": 1,
-    },
+    "MiniMaxH3Transformer3DModel": {**_H3, "audio_in_channels": 4},
     "CosmosTransformer3DModel": {
         **_CHANNELS, "num_attention_heads": HEADS, "attention_head_dim": 12, "num_layers": 2, "text_embed_dim": WIDTH,
         "adaln_lora_dim": 4, "max_size": (4, 16, 16), "concat_padding_mask": False, "controlnet_block_every_n": 2,
+    },
+    "LTX2VideoTransformer3DModel": {
+        **_HEADS, **_CHANNELS, "cross_attention_dim": HEADS * HEAD_DIM, "audio_in_channels": 4, "audio_out_channels": 4,
+        "audio_num_attention_heads": HEADS, "audio_attention_head_dim": 4, "audio_cross_attention_dim": 4 * HEADS,
+        "num_layers": 3, "caption_channels": WIDTH, "rope_type": "split", "perturbed_attn": True, "gated_attn": True,
+    },
+    "MiniMaxH3ImageTransformer2DModel": _H3,
+    "Ideogram4Transformer2DModel": {
+        **_HEADS, "in_channels": 4, "num_layers": 2, "intermediate_size": 16, "adaln_dim": 8, "llm_features_dim": WIDTH,
+        "mrope_section": (2, 1, 1),
+    },
+    "Lumina2Transformer2DModel": {
+        "in_channels": 4, "hidden_size": HEADS * HEAD_DIM, "num_layers": 2, "num_refiner_layers": 1, "num_kv_heads": 2,
+        "num_attention_heads": HEADS, "multiple_of": 8, "axes_dim_rope": (2, 2, 4), "cap_feat_dim": WIDTH,
+    },
+    "JoyImageEditTransformer3DModel": {
+        "in_channels": 4, "hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "text_dim": WIDTH,
+        "num_layers": 2, "rope_dim_list": [2, 2, 4], "rope_type": "mrope",
+    },
+    "EasyAnimateTransformer3DModel": {
+        **_CHANNELS, "num_attention_heads": HEADS, "attention_head_dim": 16, "patch_size": 2, "num_layers": 2,
+        "mmdit_layers": 1, "time_embed_dim": 8, "text_embed_dim": WIDTH,
+    },
+    "AnyFlowTransformer3DModel": _SKYREELS,
+    "BriaFiboTransformer2DModel": {**_FLUX, "text_encoder_dim": 8},
+    "PRXTransformer2DModel": {
+        "in_channels": 4, "context_in_dim": WIDTH, "hidden_size": HEADS * HEAD_DIM, "num_heads": HEADS, "depth": 2,
+        "axes_dim": [4, 4],
+    },
+    "HunyuanDiT2DModel": {
+        **_HEADS, "in_channels": 4, "patch_size": 2, "hidden_size": HEADS * HEAD_DIM, "num_layers": 4, "text_len": 7,
+        "cross_attention_dim": WIDTH, "cross_attention_dim_t5": 8, "pooled_projection_dim": 8, "text_len_t5": 3,
+        "use_style_cond_and_image_meta_size": False,
+    },
+    "DiTTransformer2DModel": {**_HEADS, "num_layers": 2, "sample_size": 10, "num_embeds_ada_norm": 4},
+    "AllegroTransformer3DModel": {
+        "num_attention_heads": HEADS, "attention_head_dim": 12, "num_layers": 2, "cross_attention_dim": 12 * HEADS,
+        "caption_channels": WIDTH,
+    },
+    "HiDreamImageTransformer2DModel": {
+        **_HEADS, **_CHANNELS, "patch_size": 2, "num_layers": 1, "num_single_layers": 1, "caption_channels": [8, WIDTH],
+        "text_emb_dim": 8, "axes_dims_rope": (4, 2, 2), "max_resolution": (5, 5), "llama_layers": (0, 1),
+    },
+    "OmniGenTransformer2DModel": {
+        "hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "num_key_value_heads": HEADS, "num_layers": 2,
+        "intermediate_size": 16, "pad_token_id": 0, "vocab_size": 8, "time_step_dim": 4, "pos_embed_max_size": 16,
+        "rope_scaling": {"long_factor": [1, 2, 3, 4], "short_factor": [1, 2, 3, 4]},
     },
 }  # fmt: skip
 
@@ -154,73 +201,4 @@ CASES = {
         {"prompt_embeds": [noise(7, WIDTH)], "negative_prompt_embeds": [noise(3, WIDTH, seed=1)], "use_pe": False},
     ),
     "skyreels_v2": _case("SkyReelsV2Pipeline", "SkyReelsV2Transformer3DModel", _text() | _VIDEO),
-}
-
-
-@dataclass
-class Forward:
-    """A model alone, for a variant or a model whose pipeline needs more than tiny parts."""
-
-    model: str
-    changes: dict
-    arguments: dict
-
-    def build(self):
-        return transformer(self.model, **self.changes)
-
-
-_TIME = torch.tensor([0.5])
-_LATENT = {"hidden_states": noise(1, 4, 4, 10, 6), "encoder_hidden_states": noise(1, 7, WIDTH), "timestep": _TIME}
-_ORDER = torch.randperm(29, generator=torch.Generator().manual_seed(0))
-FORWARDS = {
-    "hunyuan_video": Forward(
-        "HunyuanVideoTransformer3DModel",
-        {"image_condition_type": "token_replace"},
-        {
-            **_LATENT,
-            "timestep": 900 * _TIME,
-            "encoder_attention_mask": torch.ones(1, 7),
-            "pooled_projections": noise(1, 8),
-            "guidance": _TIME,
-        },
-    ),
-    "skyreels_v2": Forward(
-        "SkyReelsV2Transformer3DModel",
-        {"num_frame_per_block": 2},
-        {**_LATENT, "timestep": 900 * noise(1, 4).sigmoid(), "enable_diffusion_forcing": True},
-    ),
-    "cosmos": Forward(
-        "CosmosTransformer3DModel",
-        {},
-        {**_LATENT, "timestep": noise(1, 1, 4, 1, 1), "block_controlnet_hidden_states": [noise(1, 60, HEADS * 12)]},
-    ),
-    "pan2": Forward("PAN2Transformer3DModel", {"in_channels": 4}, _LATENT),
-    "flux3": Forward(
-        "Flux3Transformer2DModel",
-        {},
-        {
-            **_LATENT,
-            "hidden_states": noise(1, 15, 128),
-            "img_ids": 3 * noise(15, 4),
-            "txt_ids": 3 * noise(7, 4, seed=1),
-            "image_cond_hidden_states": noise(1, 11, 128, seed=2),
-            "image_cond_ids": 3 * noise(11, 4, seed=3),
-        },
-    ),
-    "minimax_h3": Forward(
-        "MiniMaxH3Transformer3DModel",
-        {},
-        {
-            "hidden_states": noise(1, 17, 8),
-            "audio_hidden_states": noise(1, 5, 4),
-            "encoder_hidden_states": noise(1, 7, WIDTH),
-            "timestep": torch.tensor([0.2, 0.7]),
-            "timestep_indices": _ORDER % 2,
-            "token_tags": _ORDER % 3,
-            "position_ids": 3 * noise(29, 3),
-            "video_indices": _ORDER[:17],
-            "audio_indices": _ORDER[17:22],
-            "text_indices": _ORDER[22:],
-        },
-    ),
 }

@@ -27,14 +27,17 @@ class Attend:
         early_values: Processor classes whose values are exactly `add_v_proj(encoder_hidden_states)`, if that is
             given, followed by `to_v(hidden_states)`. Under the overlapped schedule their values are projected first,
             and travel while the processor computes queries and keys.
+        may_skip: Processor classes that sometimes leave attention out, and then treat each token alone. Any other
+            that makes no attention call is refused.
 
     Example:
         >>> attention = {"transformer_blocks.*.attn": Attend("text", "image")}
     """
 
-    def __init__(self, *segments: str, early_values: tuple[type, ...] = ()) -> None:
+    def __init__(self, *segments: str, early_values: tuple[type, ...] = (), may_skip: tuple[type, ...] = ()) -> None:
         self.segments = segments
         self.early_values = early_values
+        self.may_skip = may_skip
 
     def __call__(self, call: AttentionCall) -> Tensor:
         return call.across(*self.segments)
@@ -65,7 +68,7 @@ class ParallelProcessor:
             output = self.stock(attn, hidden_states, *args, **kwargs)
         finally:
             receiver.answer = None
-        if calls.count == 0:
+        if calls.count == 0 and not (isinstance(self.rule, Attend) and type(self.stock) in self.rule.may_skip):
             raise unusable_processor(self.stock)
         return output
 

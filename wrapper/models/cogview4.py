@@ -1,27 +1,18 @@
 """CogView4."""
 
-from typing import NoReturn
-
 from diffusers import CogView4Transformer2DModel
-from torch import Tensor
 
-from wrapper.distributed.layout import Layout
-from wrapper.errors import UnsupportedError
-from wrapper.plans.language import Attend, Blocks, Gather, Plan, Split, TwoCalls, with_output_channels
+from wrapper.plans.language import Attend, Blocks, Gather, Plan, Split, TwoCalls, refuse, with_output_channels
 from wrapper.plans.registry import offer_plan
 
-
-def _refuse_mask(mask: Tensor, layout: Layout) -> NoReturn:
-    raise UnsupportedError(
-        "CogView4's processor makes a square mask of one rank's tokens. Leave out attention_mask, as its pipelines do."
-    )
-
-
+_NO_MASK = refuse(
+    "CogView4's processor makes a square mask of one rank's tokens. Leave out attention_mask, as its pipelines do."
+)
 _STREAMS = {"hidden_states": Split("image"), "encoder_hidden_states": Split("text")}
 
 PLAN = Plan(
     inputs={
-        "": {"attention_mask": _refuse_mask},
+        "": {"attention_mask": _NO_MASK},
         "transformer_blocks.*": {**_STREAMS, "image_rotary_emb": Split("image", dim=0)},
     },
     outputs={"proj_out": Gather("image")},

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.errors import UnsupportedError
-from wrapper.plans.language import LOCAL, Blocks, Gather, OutputRule, Plan, Rule, Split
+from wrapper.plans.language import LOCAL, Blocks, Gather, OutputRule, Plan, Rule, Split, split_if_per_token
 from wrapper.plans.paths import find, positional_names
 
 _REMEDY = "Write a plan for it and pass that to wrapper.parallelize(pipe, plan=...)."
@@ -37,7 +37,7 @@ def plan_from_diffusers(model: ModelMixin) -> Plan:
             # The text stays whole, so that cross-attention sends nothing.
             inputs[path] = {name: partial(_split, item) for name, item in entry.items() if "encoder_" not in name}
     if "timestep" in positional_names(model):
-        inputs[""].setdefault("timestep", _split_per_token_timestep)
+        inputs[""].setdefault("timestep", split_if_per_token("tokens"))
     if "hidden_states" in inputs[""]:
         for name in positional_names(model):
             if name.endswith("_hidden_states") and "encoder_" not in name:
@@ -64,10 +64,6 @@ def _split(entry: ContextParallelInput, value: Any, layout: Layout) -> Any:
     # As in diffusers, a tensor with another number of axes is not per token.
     is_per_token = not isinstance(value, Tensor) or entry.expected_dims in (None, value.ndim)
     return Split("tokens", dim=entry.split_dim)(value, layout) if is_per_token else value
-
-
-def _split_per_token_timestep(timestep: Tensor, layout: Layout) -> Tensor:
-    return layout.split(timestep, "tokens") if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
 
 
 def _attend(call: AttentionCall) -> Tensor:

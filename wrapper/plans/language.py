@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from diffusers import ModelMixin
 from torch import Tensor
@@ -11,6 +11,7 @@ from wrapper.attention.call import AttentionCall
 from wrapper.attention.processor import Attend, AttentionRule
 from wrapper.compat import tree_map_only
 from wrapper.distributed.layout import Layout
+from wrapper.errors import UnsupportedError
 
 __all__ = ["LOCAL", "Attend", "Batched", "Blocks", "Gather", "Plan", "Residuals", "Split", "TwoCalls"]
 
@@ -39,6 +40,15 @@ class Split:
         if isinstance(value, Tensor):  # This runs in every block, and walking a tree is slow.
             return layout.split(value, *self.segments, dim=self.dim)
         return tree_map_only(Tensor, lambda tensor: layout.split(tensor, *self.segments, dim=self.dim), value)
+
+
+def split_if_per_token(segment: str) -> Rule:
+    """The rule for a timestep, which is (batch,) or (batch, 1) for all tokens, or else (batch, tokens)."""
+
+    def rule(timestep: Tensor, layout: Layout) -> Tensor:
+        return layout.split(timestep, segment) if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
+
+    return rule
 
 
 class Gather:
@@ -74,6 +84,15 @@ class Residuals:
 
     def __call__(self, value: Any, layout: Layout) -> Any:
         return value if layout.local_residuals else self.rule(value, layout)
+
+
+def refuse(message: str) -> Rule:
+    """The rule for an argument that must be left out."""
+
+    def rule(value: object, layout: Layout) -> NoReturn:
+        raise UnsupportedError(message)
+
+    return rule
 
 
 def LOCAL(call: AttentionCall) -> Tensor:

@@ -14,7 +14,7 @@ from wrapper.errors import UnsupportedError
 from wrapper.runtime.hooks import Call
 from wrapper.runtime.state import variables_of
 
-DENOISERS = ("transformer", "transformer_2", "transformer_ref", "unet")
+DENOISERS = ("transformer", "transformer_2", "transformer_ref", "unconditional_transformer", "unet")
 GUIDERS = ("guider", "guider_2", "ocr_guider")
 STEPPING_MODELS = (*DENOISERS, "controlnet")
 _CALLBACKS = ("callback_on_step_end", "callback")

@@ -9,11 +9,10 @@ from math import prod
 from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVACETransformer3DModel
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanAttentionBlock
 from diffusers.models.transformers import transformer_wan, transformer_wan_animate
-from torch import Tensor
 
 from wrapper.distributed.layout import Layout
 from wrapper.memory.vae import register_vae
-from wrapper.plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
+from wrapper.plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, split_if_per_token
 from wrapper.plans.registry import offer_plan
 from wrapper.runtime.division import divide
 from wrapper.runtime.pipeline import Pipeline
@@ -32,11 +31,6 @@ def _output_shape(model: WanTransformer3DModel, arguments: Arguments) -> tuple[i
     return len(arguments["hidden_states"]), model.proj_out.out_features // prod(model.config.patch_size), *sizes
 
 
-def _split_timestep(timestep: Tensor, layout: Layout) -> Tensor:
-    """TI2V gives each token a timestep of its own."""
-    return layout.split(timestep, "video") if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
-
-
 def _split_every_frame(model: WanTransformer3DModel, arguments: Arguments, layout: Layout) -> None:
     """Animate's face adapter folds tokens into frames, so a rank needs the same part of each frame."""
     grid = _token_grid(model, arguments)
@@ -49,8 +43,9 @@ _SELF_ATTENTION = Attend(
 )
 
 # Rope comes from the shape of the latent, which therefore stays whole until the blocks.
+# TI2V gives each token a timestep of its own.
 PLAN = Plan(
-    inputs={"": {"timestep": _split_timestep}, "blocks.*": {"hidden_states": _VIDEO}},
+    inputs={"": {"timestep": split_if_per_token("video")}, "blocks.*": {"hidden_states": _VIDEO}},
     outputs={"rope": _VIDEO, "proj_out": Gather("video")},
     attention={"blocks.*.attn1": _SELF_ATTENTION, "blocks.*.attn2": LOCAL},
     blocks={"blocks.*": Blocks(("video",))},
