@@ -28,7 +28,8 @@ def speed_table(results):
     distances = [f"{max(items.get(name, {}).get('distance', 0) for items in results.values()):.0e}" for name in names]
     rows.append(["Largest distance from stock", "", "", *distances])
     failures = [(name, item["error"]) for items in results.values() for name, item in items.items() if "error" in item]
-    reasons = sorted({f"- {name}: `{error.splitlines()[0][:100]}`" for name, error in failures})
+    causes = {(name, re.split(r"\.\s|\n", error.partition(": ")[2])[0].rstrip(".")) for name, error in failures}
+    reasons = sorted(f"- {name} cannot run: {cause}." for name, cause in causes)
     return "\n\n".join([table(["Case", "Rounds", "Stock, s", *names], rows), "\n".join(reasons)]).strip()
 
 

@@ -67,7 +67,8 @@ class ForwardCost:
 
 
 # Of one of FLUX's blocks, from the host-time benchmark.
-_HOST_SECONDS_PER_BLOCK: dict[Exchange, float] = {"packed": 0.3e-3, "overlapped": 0.5e-3}
+_HOST_SECONDS_PER_BLOCK: dict[Exchange, float] = {"packed": 0.9e-3, "overlapped": 1.1e-3}
+_STOCK_SECONDS_PER_BLOCK = 0.7e-3
 _WEIGHTS_PER_TOKEN = 12  # times the width squared: four projections for attention, and a feed-forward of eight
 
 
@@ -76,5 +77,6 @@ def estimate_forward(blocks: int, width: int, tokens: int, ranks: int, sent: flo
     own_tokens = -(-tokens // ranks)
     attention_flops = blocks * 4 * own_tokens * tokens * width
     linear_flops = blocks * 2 * own_tokens * _WEIGHTS_PER_TOKEN * width**2
-    host_seconds = {exchange: blocks * seconds for exchange, seconds in _HOST_SECONDS_PER_BLOCK.items()}
+    per_block = _HOST_SECONDS_PER_BLOCK if ranks > 1 else dict.fromkeys(EXCHANGES, _STOCK_SECONDS_PER_BLOCK)
+    host_seconds = {exchange: blocks * seconds for exchange, seconds in per_block.items()}
     return ForwardCost(linear_flops + attention_flops, attention_flops, sent, blocks if ranks > 1 else 0, host_seconds)

@@ -107,7 +107,7 @@ CONFIGS = {
     },
     "HiDreamImageTransformer2DModel": {
         **_HEADS, **_CHANNELS, "patch_size": 2, "num_layers": 1, "num_single_layers": 1, "caption_channels": [8, WIDTH],
-        "text_emb_dim": 8, "axes_dims_rope": (4, 2, 2), "max_resolution": (5, 5), "llama_layers": (0, 1),
+        "text_emb_dim": 8, "axes_dims_rope": (4, 2, 2), "max_resolution": (10, 8), "llama_layers": (0, 1),
     },
     "OmniGenTransformer2DModel": {
         "hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "num_key_value_heads": HEADS, "num_layers": 2,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from wrapper.attention.parallel import parallel_attention
-from wrapper.distributed.mesh import current_mesh
+from wrapper.distributed.mesh import mesh_in_use
 
 # Not `custom_op`, whose Python layers for autograd and aliasing would run in every block.
 _library = torch.library.Library("dit_wrapper", "DEF")
@@ -31,7 +31,7 @@ def _attention(
     spans_cfg: bool,
     fp8: str,
 ) -> Tensor:
-    grid = current_mesh().grid(spans_cfg)
+    grid = mesh_in_use().grid(spans_cfg)
     output = parallel_attention(query, key, value, mask, scale, backend, tuple(queries), tuple(keys), grid, fp8)
     return output.contiguous()
 

@@ -130,6 +130,11 @@ def current_mesh() -> Mesh:
         return _mesh
 
 
+def mesh_in_use() -> Mesh:
+    """For within a forward, which has asked for `current_mesh` already. Asking xfuser again in each block is slow."""
+    return _simulated or _mesh or current_mesh()
+
+
 def forget_mesh() -> None:
     global _mesh
     mesh, _mesh = _mesh, None

@@ -13,7 +13,8 @@ from wrapper.plans.registry import offer_plan
 def _keep_audio_whole(model: LTX2VideoTransformer3DModel, arguments: Arguments, layout: Layout) -> None:
     layout.define("audio", arguments["audio_hidden_states"].shape[1], whole=True)
     # The processor would pad this mask to one rank's length, so it goes to attention by another way.
-    if (mask := arguments.pop("video_self_attention_mask", None)) is not None:
+    if (mask := arguments.get("video_self_attention_mask")) is not None:
+        arguments["video_self_attention_mask"] = None
         layout.notes["bias"] = (1 - mask[:, None].to(arguments["hidden_states"].dtype)) * -10000.0
 
 
