@@ -16,6 +16,7 @@ from tests.layouts import LAYOUTS
 from tests.memory.test_sharding import UNGUIDED
 from tests.parity import TOLERANCE, assert_exact, build, compare, insisting_on, result_of
 from tests.runtime.test_lifetimes import collector_off, count_tensors
+from wrapper.attention.schedule import choose_schedule
 
 NAMES = ["flux", "flux-controlnet", "chroma", "flux2-klein", "qwen", "wan", "wan-vace", "zimage", "cogvideox", "sdxl"]
 
@@ -86,7 +87,9 @@ def _soak():
         changes |= {"prompt": "a cat"[: chance.randint(1, 5)], "guidance_scale": chance.choice([1.0, 4.0])}
         with insisting_on(chance.choice(["packed", "overlapped"])):
             outcomes.append(compare("wan", stock, pipe, **changes, output_type="pt"))
-        if index in (100, 200):  # By the first, the kernels' own caches have seen nearly every size.
+        if index in (100, 200):  # The second hundred repeats the first, whose sizes the kernels' caches have seen.
+            chance.seed(0)
+            choose_schedule.cache_clear()  # It is bounded, but still filling up with empty tensors.
             tensors.append(count_tensors())
             megabytes.append(int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024)
     return outcomes, tensors, megabytes

@@ -166,7 +166,7 @@ def test_starting_again_and_again_leaks_no_descriptor_and_no_thread(ranks, round
 def _restarts(rounds):
     counts = []
     for index in range(1 + rounds):
-        wrapper.initialize(**{"cfg_degree": 2} if index % 2 else {}, timeout=100 + index)
+        rank_process.world = wrapper.initialize(**{"cfg_degree": 2} if index % 2 else {}, timeout=100 + index)
         result_of("wan", wrapper.parallelize(build("wan")), num_inference_steps=1)
         wrapper.shutdown()
         if index in (0, rounds):

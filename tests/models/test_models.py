@@ -1,5 +1,7 @@
 """Each file in `wrapper/models`: by the checker, and on real ranks."""
 
+import importlib
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +18,7 @@ from tests.parity import TOLERANCE, assert_exact, build, error_of, on_device, pa
 from tests.tiny import models
 from tests.tiny.forwards import FORWARDS
 from wrapper.models.refused import REASONS
+from wrapper.plans.registry import _plans
 
 FILES = {path.stem for path in (Path(wrapper.__file__).parent / "models").glob("*.py")} - {"__init__", "refused"}
 
@@ -24,6 +27,13 @@ def test_every_file_has_a_case_and_a_row_in_the_docs():
     assert models.CASES.keys() | FORWARDS.keys() == FILES
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert all(f"models/{name}.py" in page for name in FILES) and all(name in page for name in REASONS)
+
+
+def test_every_plan_can_be_pickled_with_its_pipeline():
+    for name in FILES:
+        importlib.import_module(f"wrapper.models.{name}")
+    for plan in _plans.values():
+        assert pickle.loads(pickle.dumps(plan)).inputs.keys() == plan.inputs.keys()
 
 
 @pytest.mark.parametrize("name", models.CASES)

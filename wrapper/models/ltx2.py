@@ -24,6 +24,10 @@ class _VideoAttention(Attend):
         return super().__call__(call)
 
 
+def _audio_attends_to_video(call: AttentionCall) -> Tensor:
+    return call.across("video", queries=("audio",))
+
+
 _VIDEO, _ROPE = Split("video"), Split("video", dim=-2)
 _PERTURBED = (LTX2PerturbedAttnProcessor,)
 
@@ -35,7 +39,7 @@ PLAN = Plan(
     attention={
         "transformer_blocks.*.attn1": _VideoAttention("video", may_skip=_PERTURBED),
         "transformer_blocks.*.audio_attn1": Attend("audio", may_skip=_PERTURBED),
-        "transformer_blocks.*.video_to_audio_attn": lambda call: call.across("video", queries=("audio",)),
+        "transformer_blocks.*.video_to_audio_attn": _audio_attends_to_video,
         **{f"transformer_blocks.*.{name}": LOCAL for name in ("attn2", "audio_attn2", "audio_to_video_attn")},
     },
     blocks={"transformer_blocks.*": Blocks(("video",), returns=("hidden_states", "audio_hidden_states"))},

@@ -1,7 +1,9 @@
 """PRX. Its text gives only keys and values, and stays whole."""
 
 from diffusers import PRXTransformer2DModel
+from torch import Tensor
 
+from wrapper.attention.call import AttentionCall
 from wrapper.distributed.layout import Layout
 from wrapper.plans.language import Arguments, Blocks, Gather, Plan, Split
 from wrapper.plans.registry import offer_plan
@@ -11,11 +13,15 @@ def _keep_text_whole(model: PRXTransformer2DModel, arguments: Arguments, layout:
     layout.define("text", arguments["encoder_hidden_states"].shape[1], whole=True)
 
 
+def _attend(call: AttentionCall) -> Tensor:
+    return call.across("text", "image", queries=("image",))
+
+
 PLAN = Plan(
     prepare=_keep_text_whole,
     inputs={"blocks.*": {"hidden_states": Split("image")}},
     outputs={"pe_embedder": Split("image", dim=2), "final_layer": Gather("image")},
-    attention={"blocks.*.attention": lambda call: call.across("text", "image", queries=("image",))},
+    attention={"blocks.*.attention": _attend},
     blocks={"blocks.*": Blocks(("image",))},
 )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 from diffusers import ModelMixin
@@ -44,11 +45,11 @@ class Split:
 
 def split_if_per_token(segment: str) -> Rule:
     """The rule for a timestep, which is (batch,) or (batch, 1) for all tokens, or else (batch, tokens)."""
+    return partial(_split_if_per_token, segment)
 
-    def rule(timestep: Tensor, layout: Layout) -> Tensor:
-        return layout.split(timestep, segment) if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
 
-    return rule
+def _split_if_per_token(segment: str, timestep: Tensor, layout: Layout) -> Tensor:
+    return layout.split(timestep, segment) if timestep.ndim == 2 and timestep.shape[1] > 1 else timestep
 
 
 class Gather:
@@ -88,11 +89,11 @@ class Residuals:
 
 def refuse(message: str) -> Rule:
     """The rule for an argument that must be left out."""
+    return partial(_refuse, message)
 
-    def rule(value: object, layout: Layout) -> NoReturn:
-        raise UnsupportedError(message)
 
-    return rule
+def _refuse(message: str, value: object, layout: Layout) -> NoReturn:
+    raise UnsupportedError(message)
 
 
 def LOCAL(call: AttentionCall) -> Tensor:
