@@ -1,5 +1,6 @@
 """Features work together: seeded draws, each against one process, and a long run on one pipeline."""
 
+import ctypes
 import random
 import re
 from pathlib import Path
@@ -75,7 +76,7 @@ def test_a_drawn_combination_equals_one_process(ranks, layout, index):
 def test_soak_200_mixed_calls_stay_exact_with_flat_memory_and_the_collector_off(ranks, layout):
     for outcomes, tensors, megabytes in ranks.run(layout, _soak):
         assert_exact([outcomes])
-        assert tensors[1] == tensors[0] and megabytes[1] < megabytes[0] + 10
+        assert tensors[1] == tensors[0] and megabytes[1] < megabytes[0] + 10, megabytes
 
 
 @collector_off()
@@ -91,5 +92,6 @@ def _soak():
             chance.seed(0)
             choose_schedule.cache_clear()  # It is bounded, but still filling up with empty tensors.
             tensors.append(count_tensors())
+            ctypes.CDLL(None).malloc_trim(0)  # Memory that is free, but that glibc keeps, is no leak.
             megabytes.append(int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024)
     return outcomes, tensors, megabytes
