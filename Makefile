@@ -63,8 +63,9 @@ bench: .venv/bench
 gpu-check:
 	$(PYTHON) -c "import torch"
 	$(PYTHON) -m venv .venv-gpu
-	$(PYTHON) -c "import sys; print(*filter(None, sys.path), sep='\n')" > "$$(echo .venv-gpu/lib/*/site-packages)/yours.pth"
-	.venv-gpu/bin/pip install -q -e . pytest torchao
+	$(PYTHON) -c "import sys; print(*(path for path in sys.path if path.endswith('-packages')), sep='\n')" > "$$(echo .venv-gpu/lib/*/site-packages)/yours.pth"
+	.venv-gpu/bin/pip install -q "setuptools>=70.1" pytest torchao
+	.venv-gpu/bin/pip install -q --no-build-isolation -e .
 	.venv-gpu/bin/python -m benchmarks.gpu_check
 
 .venv/dev: setup.cfg
