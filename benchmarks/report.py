@@ -100,6 +100,11 @@ def _scale_sections():
     yield "Traffic at full size", legend, by_ranks(traffic)
 
 
+def _shares_section():
+    rows = [[name, f"{share:.3f}"] for name, share in saved.read("shares").items()]
+    return "Work in the further models", table(["Model", "The busiest of 8 ranks, over an equal share"], rows)
+
+
 def _memory_sections():
     peaks = saved.read("activations")
     rows = [[name, f"{size:.0f}", f"{size / peaks['stock']:.2f}"] for name, size in peaks.items()]
@@ -170,6 +175,7 @@ def main():
         _projection_section(),
         _checks_section(),
         *_scale_sections(),
+        _shares_section(),
         *_memory_sections(),
         _unet_section(),
         _cache_section(),

@@ -28,6 +28,8 @@ def counting_tokens(pipe):
     counts = []
 
     def count(module, args, kwargs):
+        if len(args) > 1 and args[0].ndim == 2:  # Cosmos 3 has text and media, with no batch axis.
+            return counts.append(len(args[0]) + len(args[1]))
         streams = [args[0] if args else kwargs["hidden_states"], kwargs.get("encoder_hidden_states")]
         streams = streams[:1] if hasattr(pipe, "unet") else streams  # A UNet's text is only ever attended to.
         counts.append(sum(stream.shape[0] * stream.shape[1] for stream in streams if stream is not None))

@@ -9,13 +9,13 @@ import pytest
 import wrapper
 from tests.layouts import LAYOUTS, some_of
 from tests.parity import assert_exact, error_of, parity
-from tests.tiny import CASES, FAMILIES, models, unets
+from tests.tiny import CASES, FAMILIES, more, unets
 
 INSTALLED = {name for name in dir(diffusers) if re.fullmatch(r"(Flux|Chroma|QwenImage|Wan|ZImage)\w*Pipeline", name)}
 INSTALLED -= {name for name in INSTALLED if "Modular" in name}  # These run any blocks, and have tests of their own.
 REFUSED = {"FluxPriorReduxPipeline": "has no transformer"}
 # Each family has a module of its own for its plain pipeline, and the UNets have one for all of theirs.
-VARIANTS = sorted(CASES.keys() - {*FAMILIES, "cogvideox", "mochi", *unets.CASES, *models.CASES})
+VARIANTS = sorted(CASES.keys() - {*FAMILIES, "cogvideox", "mochi", *unets.CASES, *more.CASES, *more.VARIANTS})
 TESTED = {
     next(base.__name__ for base in case.pipeline_class.__mro__ if base.__name__ in INSTALLED)
     for family in FAMILIES.values()

@@ -30,7 +30,9 @@ def script_arguments(name, folder, output):
 def run_script(name, arguments):
     """The pixels that the script saves, before a video's lossy coding spreads a difference of one level."""
     with patch.object(sys, "argv", ["generate.py", *arguments]):
-        names = runpy.run_path(str(ROOT / name / "generate.py"), run_name="__main__")
+        names = runpy.run_path(
+            str(ROOT / ("" if name in FAMILIES else "examples") / name / "generate.py"), run_name="__main__"
+        )
     result = np.asarray(names["video" if name in FRAMES else "image"])
     return result.astype(int) if result.dtype == np.uint8 else 255 * result
 

@@ -10,7 +10,7 @@ from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.hooks import ModelHook
 from diffusers.hooks.group_offloading import _is_group_offload_enabled
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
-from diffusers.modular_pipelines import LoopSequentialPipelineBlocks, ModularPipelineBlocks
+from diffusers.modular_pipelines import BlockState, LoopSequentialPipelineBlocks, ModularPipelineBlocks
 from torch import Tensor, nn
 from torch.distributed.distributed_c10d import AllToAllOptions
 from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 __all__ = ["AllToAllOptions", "process_group_named", "tree_leaves", "tree_map", "tree_map_only"]
 
 functional_collectives = torch.ops._c10d_functional
+without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
 
 # Attributes of a module's instance.
 COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` puts in front of the hooks and the forward
@@ -114,6 +115,10 @@ def looping_blocks(pipe: ModularPipeline) -> list[ModularPipelineBlocks]:
         blocks += block.sub_blocks.values()
     loops = [block for block in blocks if isinstance(block, LoopSequentialPipelineBlocks)]
     return [block for loop in loops for block in (loop, *loop.sub_blocks.values())]
+
+
+def branch_name(batch: BlockState) -> str:
+    return getattr(batch, BaseGuidance._identifier_key)
 
 
 def guider_switches(guider: BaseGuidance) -> tuple[bool, float, float]:

@@ -37,6 +37,11 @@ CARD_FLOPS = 400e12
 LINKS = {"NVLink": Link(latency=20e-6, bandwidth=200e9), "PCIe": Link(latency=20e-6, bandwidth=12e9)}
 
 
+def is_worth_sending(width: int, link: Link | None) -> bool:
+    """Whether a token's projection, in two bytes a number, arrives sooner than a card would compute it again."""
+    return link is None or 2 * width / link.bandwidth < 2 * width**2 / CARD_FLOPS
+
+
 @dataclass(frozen=True)
 class ForwardCost:
     """One rank's part in one forward of a transformer."""

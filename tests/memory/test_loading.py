@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 import wrapper
 from harness import ranks as rank_process
 from harness.ranks import replica_size
+from harness.tensors import distance
 from tests.memory.test_sharding import share_held
-from tests.parity import assert_exact, build, compare, error_of
-from tests.tiny import CASES
+from tests.parity import TOLERANCE, assert_exact, build, compare, error_of
+from tests.tiny import CASES, modular
 
 
 @pytest.mark.parametrize("layout", ["U3", "D2xU2"])
@@ -36,11 +37,31 @@ def test_a_hub_id_in_bf16_gives_what_from_pretrained_gives(ranks, layout, tmp_pa
 
 
 def _from_hub(folder):
-    with patch.object(diffusers.DiffusionPipeline, "download", return_value=str(folder)) as download:
+    index = diffusers.DiffusionPipeline.load_config(folder)
+    with (
+        patch.object(diffusers.DiffusionPipeline, "download", return_value=str(folder)) as download,
+        patch.object(diffusers.DiffusionPipeline, "load_config", return_value=index),
+    ):
         pipe = wrapper.load_pipeline("someone/wan")
     assert download.call_args.args == ("someone/wan",)
     stock = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=torch.bfloat16).to(rank_process.world.device)
     return compare("wan", stock, pipe).distance
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("form", ["classic", "modular"])
+def test_a_modular_pipeline(ranks, layout, form, tmp_path):
+    (modular.build("wan") if form == "modular" else CASES["wan"].build()).save_pretrained(tmp_path)
+    asked = {"pipeline_class": diffusers.ModularPipeline} if form == "classic" else {}
+    for error, held in ranks.run(layout, _modular, tmp_path, **asked):
+        assert error < TOLERANCE and held < 0.6
+
+
+def _modular(folder, **asked):
+    pipe = wrapper.load_pipeline(folder, dtype=torch.float32, guider=diffusers.ClassifierFreeGuidance(3.0), **asked)
+    stock = modular.build("wan").to(rank_process.world.device)
+    videos = [each(**modular.arguments("wan", output="videos", output_type="pt")) for each in (pipe, stock)]
+    return distance(*videos), share_held(pipe.transformer)
 
 
 def _truncate(file):

@@ -8,9 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import wrapper
 from harness import ranks as rank_process
 from harness.ranks import once, replica_size
-from harness.tensors import distance, noise
+from harness.tensors import distance, noise, randomise_zeros
 from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, on_device
-from tests.tiny import parts
+from tests.tiny import CASES, more, parts
 
 VAES = ["flux", "flux2", "qwen", "qwen21", "wan", "wan-2.2"]
 
@@ -53,6 +53,36 @@ def _distances(name, sizes, prepare=None):
 def test_any_size_decodes_and_encodes_to_the_stock_result(ranks, layout, name):
     for distances in ranks.run(layout, _distances, name, [(1,), (4,), (7, 2), (25,)]):
         assert max(distances) < TOLERANCE, distances
+
+
+@pytest.mark.parametrize("layout", ["U3"])
+@pytest.mark.parametrize("name", ["ltx2", "h3"])
+def test_reflected_padding_and_a_decoder_that_is_a_transformer(ranks, layout, name):
+    for error, work in ranks.run(layout, _video_vae, name):
+        assert error < TOLERANCE and work < 0.5
+
+
+@torch.no_grad()
+def _video_vae(name):
+    def run():
+        with FlopCounterMode(display=False) as flops:
+            videos = [pipe.vae.decode(on_device(noise(1, 4, frames, rows, 2))).sample for rows in (3, 7)]
+        return [videos, pipe.vae.encode(on_device(noise(1, 3, 1, 128, 64))).latent_dist.mean], flops.get_total_flops()
+
+    torch.manual_seed(0)
+    pipe, frames = build("wan"), 2 if name == "ltx2" else 7
+    pipe.vae = getattr(more, f"{name}_vae")().eval().to(pipe.device)
+    randomise_zeros(pipe.vae)
+    expected, stock_flops = run()
+    wrapper.parallelize_vae(pipe)
+    actual, flops = run()
+    return distance(actual, expected), flops / stock_flops
+
+
+def test_a_decoder_that_draws_noise_is_refused():
+    pipe = CASES["ltx2"].build()
+    pipe.vae = type(pipe.vae).from_config(pipe.vae.config, decoder_inject_noise=(True,) * 4)
+    assert "draws noise" in error_of(wrapper.parallelize_vae, pipe)
 
 
 def _tile_and_slice(vae):

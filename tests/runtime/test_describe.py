@@ -13,6 +13,7 @@ from harness.tensors import distance
 from tests.parity import TOLERANCE, build, counting_tokens, error_of, forward_arguments, result_of
 from tests.tiny import CASES
 from wrapper import errors, reports
+from wrapper.plans.from_diffusers import plan_from_diffusers
 from wrapper.sdxl.sdxl_xfuser import parallelize_unet
 
 
@@ -67,7 +68,8 @@ def test_a_fallback_is_logged_once_and_described(ranks, layout):
 
 def _fallback():
     reports._log_once.cache_clear()
-    pipe = wrapper.parallelize(build("ltx"))
+    pipe = build("ltx")
+    wrapper.parallelize(pipe, plan_from_diffusers(pipe.transformer))
     with patch.object(reports.logging.getLogger("wrapper"), "warning") as warning:
         result_of("ltx", pipe), result_of("ltx", pipe)
     return [item.args[0] for item in warning.call_args_list], wrapper.describe(pipe)

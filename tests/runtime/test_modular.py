@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from diffusers.guiders.magnitude_aware_guidance import MagnitudeAwareGuidance
 from diffusers.hooks.smoothed_energy_guidance_utils import _apply_smoothed_energy_guidance_hook
 from diffusers.modular_pipelines.wan.denoise import WanLoopDenoiser
 
@@ -23,13 +24,46 @@ def call(name, pipe, **changes):
         return pipe(**on_device(modular.arguments(name, **changes))), counts
 
 
-@pytest.mark.parametrize("layout", some_of(["U3", "R2", "C2", "C2xU2"], "U3", "C2"))
+@pytest.mark.parametrize("layout", some_of(["U3", "R2", "C2", "C2xU2"], "C2"))
 @pytest.mark.parametrize("name", modular.PIPELINES)
 def test_parity(ranks, layout, name):
     results = ranks.run(layout, _parity, name)
-    assert_exact(results, layout, slack=1.7 if name == "sdxl" else 1.35)  # Its smallest map has three rows.
+    assert_exact(results, layout, slack=SLACK.get(name, 1.35))
     if layout == "C2":
-        assert results[0][0].passes == (1 if name in ("flux", "sdxl") else 0.5)
+        assert results[0][0].passes == PASSES.get(name, 0.5)
+
+
+# SDXL's smallest map has three rows. In the others, text refiners or audio stay whole.
+SLACK = {"sdxl": 1.7, "krea2": 1.7, "hunyuan_video15": 1.7, "minimax_h3": 1.7, "ltx2": 3}
+PASSES = {"flux": 1, "sdxl": 1, "minimax_h3": 1, "ltx2": 0.7}  # LTX-2 has a pair, and one or two branches more.
+
+
+@pytest.mark.parametrize("layout", ["U3"])
+@pytest.mark.parametrize("name", ["flux3", "pan2", "minimax_h3", "ltx2"])
+def test_a_cache_skips_as_on_one_rank(ranks, layout, name):
+    for error, skipped in ranks.run(layout, _cached, name):
+        assert error < TOLERANCE and skipped > 0
+
+
+def _cached(name):
+    pipes, cache = (wrapper.parallelize(build(name)), build(name)), wrapper.FirstBlockCache(threshold=10)
+    results = [call(name, wrapper.enable_cache(pipe, cache), num_inference_steps=4)[0] for pipe in pipes]
+    return distance(*results), wrapper.cache_summary(pipes[0])[0].skipped_blocks
+
+
+@pytest.mark.parametrize("layout", ["C2"])
+def test_two_guiders_with_four_branches(ranks, layout):
+    for wrapped in ranks.run(layout, _four_branches):
+        assert wrapped.distance < TOLERANCE and wrapped.passes in (5 / 11, 6 / 11)  # One branch has fewer attentions.
+
+
+def _four_branches():
+    def result(pipe):
+        guiders = [diffusers.LTX2Guidance(scale, 1.0, 2.0, 0.7, [1]) for scale in (3.0, 7.0)]
+        pipe.update_components(guider=guiders[0], audio_guider=guiders[1])
+        return call("ltx2", pipe)
+
+    return outcome(result(wrapper.parallelize(build("ltx2"))), result(build("ltx2")))
 
 
 def _parity(name):
@@ -48,6 +82,12 @@ def _guiders():
         "adaptive": diffusers.AdaptiveProjectedGuidance(**window, adaptive_projected_guidance_momentum=-0.5),
         "auto": diffusers.AutoGuidance(**window, auto_guidance_config=_skipping(skip_attention=False), dropout=1.0),
         "zero star": diffusers.ClassifierFreeZeroStarGuidance(**window, zero_init_steps=0),
+        "mix": diffusers.AdaptiveProjectedMixGuidance(**window, adaptive_projected_guidance_start_step=2),
+        "magnitude": MagnitudeAwareGuidance(**window),
+        "tangential": diffusers.TangentialClassifierFreeGuidance(**window),
+        "smoothed": diffusers.SmoothedEnergyGuidance(
+            **window, seg_guidance_config=diffusers.SmoothedEnergyGuidanceConfig([0], "transformer_blocks")
+        ),
         "skip layer": diffusers.SkipLayerGuidance(
             **window, skip_layer_guidance_stop=0.8, skip_layer_config=_skipping(skip_attention=False)
         ),

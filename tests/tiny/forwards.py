@@ -36,7 +36,82 @@ _PACKED = {
 _ANGLES = noise(15, HEAD_DIM)
 _PLACES = [axis[None] for axis in torch.cartesian_prod(*map(torch.arange, (4, 5, 3))).T]
 
+_FRAMES_LAST = {"hidden_states": noise(1, 2, 10, 6, 4), "pooled_projections": noise(1, 8)}
+
+
+def _history(frames, first):
+    return noise(1, 4, frames, 16, 8, seed=frames), torch.arange(first, first + frames)[None]
+
+
+(_SHORT, _SHORT_AT), (_MID, _MID_AT), (_LONG, _LONG_AT) = _history(1, 6), _history(2, 4), _history(4, 0)
+_WITH_HISTORY = {**_LATENT, "hidden_states": noise(1, 4, 2, 16, 8)}
+
 FORWARDS = {
+    "kandinsky": Forward(
+        "Kandinsky5Transformer3DModel",
+        {},
+        {
+            **_LATENT,
+            **_FRAMES_LAST,
+            "visual_rope_pos": [torch.arange(size) for size in (2, 5, 3)],
+            "text_rope_pos": torch.arange(7),
+        },
+    ),
+    "kandinsky6": Forward(
+        "Kandinsky6Transformer3DModel",
+        {},
+        {**_LATENT, **_FRAMES_LAST, "audio_hidden_states": noise(1, 10, 4), "encoder_attention_mask": _PADDED[:1]},
+    ),
+    "helios": Forward(
+        "HeliosTransformer3DModel",
+        {},
+        {
+            **_WITH_HISTORY,
+            **{"latents_history_short": _SHORT, "indices_latents_history_short": _SHORT_AT},
+            **{"latents_history_mid": _MID, "indices_latents_history_mid": _MID_AT},
+        },
+    ),
+    "hunyuan_video_framepack": Forward(
+        "HunyuanVideoFramepackTransformer3DModel",
+        {},
+        {
+            **_WITH_HISTORY,
+            **{"encoder_attention_mask": _PADDED[:1], "pooled_projections": noise(1, 8), "guidance": _TIME},
+            **{"image_embeds": noise(1, 3, 8), "indices_latents": torch.arange(7, 9)},
+            **{"latents_clean": _SHORT, "indices_latents_clean": _SHORT_AT[0]},
+            **{"latents_history_2x": _MID, "indices_latents_history_2x": _MID_AT[0]},
+            **{"latents_history_4x": _LONG, "indices_latents_history_4x": _LONG_AT[0]},
+        },
+    ),
+    "consisid": Forward(
+        "ConsisIDTransformer3DModel",
+        {},
+        {
+            **_LATENT,
+            "image_rotary_emb": (noise(60, 16).cos(), noise(60, 16).sin()),
+            **{"id_cond": noise(1, 4), "id_vit_hidden": [noise(1, 3, 4)]},
+        },
+    ),
+    "joyimage_edit_plus": Forward(
+        "JoyImageEditPlusTransformer3DModel",
+        {},
+        {
+            **_TWO_IMAGES,
+            "hidden_states": noise(2, 19, 4, 1, 2, 2),
+            "encoder_hidden_states_mask": _PADDED,
+            "shape_list": [[(1, 5, 3), (1, 2, 2)], [(1, 5, 3)]],
+        },
+    ),
+    "bria_fibo2": Forward(
+        "BriaFibo2Transformer2DModel",
+        {},
+        {
+            **_TWO_IMAGES,
+            "encoder_hidden_states": noise(2, 2, 7, WIDTH),
+            "encoder_attention_mask": _PADDED,
+            "context_latents": [noise(2, 4, 4, 4)],
+        },
+    ),
     "hunyuan_video": Forward(
         "HunyuanVideoTransformer3DModel",
         {"image_condition_type": "token_replace"},

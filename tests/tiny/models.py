@@ -1,12 +1,10 @@
-"""The models in `wrapper/models`, with pipelines that run from embeddings to latents."""
-
-from functools import partial
+"""The models in `wrapper/models`."""
 
 import diffusers
 import torch
 
-from harness.tensors import noise, randomise_zeros
-from tests.tiny.parts import HEAD_DIM, WIDTH, Case, image_vae
+from harness.tensors import randomise_zeros
+from tests.tiny.parts import HEAD_DIM, WIDTH
 
 HEADS = 4
 _HEADS = {"num_attention_heads": HEADS, "attention_head_dim": HEAD_DIM}
@@ -19,6 +17,10 @@ _SKYREELS = {**_HEADS, **_CHANNELS, "text_dim": WIDTH, "ffn_dim": 16, "num_layer
 _H3 = {
     **_HEADS, "hidden_size": 24, "num_layers": 3, "num_refiner_layers": 1, "ffn_dim": 16, "in_channels": 2,
     "text_dim": WIDTH, "time_embed_hidden_dim": 8, "time_embed_dim": 8, "rope_freq_dim": 1,
+}  # fmt: skip
+_KANDINSKY = {
+    "in_text_dim": WIDTH, "in_text_dim2": 8, "time_dim": 8, "model_dim": HEADS * HEAD_DIM, "ff_dim": 16,
+    "num_text_blocks": 1, "num_visual_blocks": 2, "axes_dims": (2, 2, 4),
 }  # fmt: skip
 
 CONFIGS = {
@@ -109,6 +111,37 @@ CONFIGS = {
         **_HEADS, **_CHANNELS, "patch_size": 2, "num_layers": 1, "num_single_layers": 1, "caption_channels": [8, WIDTH],
         "text_emb_dim": 8, "axes_dims_rope": (4, 2, 2), "max_resolution": (10, 8), "llama_layers": (0, 1),
     },
+    "Cosmos3OmniTransformer": {
+        "head_dim": HEAD_DIM, "hidden_size": 24, "intermediate_size": 16, "latent_channel": 4, "patch_latent_dim": 16,
+        "num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 3, "vocab_size": 128,
+        "rope_axes_dim": (2, 1, 1), "sound_gen": True, "sound_dim": 4,
+    },
+    "Kandinsky5Transformer3DModel": {**_KANDINSKY, "in_visual_dim": 4, "out_visual_dim": 4},
+    "Kandinsky6Transformer3DModel": {**_KANDINSKY, "in_visual_dim": 4, "visual_cond": False, "in_audio_dim": 4},
+    "HeliosTransformer3DModel": {
+        **_HEADS, **_CHANNELS, "text_dim": WIDTH, "ffn_dim": 16, "num_layers": 3, "rope_dim": (2, 2, 4),
+        "is_amplify_history": True,
+    },
+    "ConsisIDTransformer3DModel": {
+        **_CHANNELS, "num_attention_heads": 3, "attention_head_dim": 16, "num_layers": 2, "time_embed_dim": 8,
+        "text_embed_dim": WIDTH, "max_text_seq_length": 7, "use_rotary_positional_embeddings": True,
+        "is_train_face": True, "cross_attn_dim_head": 4, "cross_attn_num_heads": 2, "LFE_id_dim": 4, "LFE_vit_dim": 4,
+        "LFE_depth": 1, "LFE_dim_head": 4, "LFE_num_heads": 2, "LFE_num_id_token": 1, "LFE_num_querie": 2,
+        "LFE_output_dim": 32, "LFE_num_scale": 1,
+    },
+    "HunyuanVideoFramepackTransformer3DModel": {
+        **_HUNYUAN_VIDEO, "has_image_proj": True, "image_proj_dim": 8, "has_clean_x_embedder": True,
+    },
+    "JoyImageEditPlusTransformer3DModel": {
+        "in_channels": 4, "hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "text_dim": WIDTH,
+        "num_layers": 2, "rope_dim_list": [2, 2, 4],
+    },
+    "BriaFibo2Transformer2DModel": {
+        "in_channels": 4, "dim": HEADS * HEAD_DIM, "n_heads": HEADS, "n_layers": 2, "n_refiner_layers": 1,
+        "cap_feat_dim": WIDTH, "injection_layer_ids": (1,), "perceiver_num_layers": 1, "min_num_gist_tokens": 2,
+        "max_num_gist_tokens": 4, "gist_step": 1, "gist_min_text_len": 2, "gist_max_text_len": 5,
+        "axes_dims": (2, 2, 4),
+    },
     "OmniGenTransformer2DModel": {
         "hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "num_key_value_heads": HEADS, "num_layers": 2,
         "intermediate_size": 16, "pad_token_id": 0, "vocab_size": 8, "time_step_dim": 4, "pos_embed_max_size": 16,
@@ -123,82 +156,3 @@ def transformer(name, **changes):
         model = getattr(diffusers, name)(**CONFIGS[name] | changes).eval()
         randomise_zeros(model)
     return model
-
-
-def _components(name, scheduler="FlowMatchEulerDiscreteScheduler", vae=None, **changes):
-    return {
-        "transformer": transformer(name, **changes),
-        "scheduler": getattr(diffusers, scheduler)(),
-        "guider": diffusers.ClassifierFreeGuidance(3.0),
-        "vae": vae and vae(),
-        "text_encoder_select_layers": (0, 1),
-    }
-
-
-class LongCatWithoutEncoder(diffusers.LongCatImagePipeline):
-    """The stock pipeline fails when it is given embeddings."""
-
-    def _encode_prompt(self, prompt):
-        return noise(1, 7, WIDTH, seed=len(prompt[0]))
-
-
-def _hunyuan_vae():
-    return diffusers.AutoencoderKLHunyuanVideo15(block_out_channels=(32,) * 5, layers_per_block=1)
-
-
-def _text(*shape, suffix="", mask=None):
-    """A prompt with 5 of its tokens, and a negative one with 2."""
-    arguments = {}
-    for seed, (prefix, length) in enumerate((("", 5), ("negative_", 2))):
-        arguments[f"{prefix}prompt_embeds{suffix}"] = noise(1, 7, *shape, WIDTH, seed=seed)
-        if mask:
-            arguments[f"{prefix}prompt_{mask}{suffix}"] = (torch.arange(7) < length)[None]
-    return arguments
-
-
-def _case(pipeline, model, arguments, **settings):
-    return Case(pipeline, partial(_components, model, **settings), {"guidance_scale": 3.0, **arguments})
-
-
-_POOLED = {"pooled_prompt_embeds": noise(1, 8), "negative_pooled_prompt_embeds": noise(1, 8, seed=1)}
-_TWO_TEXTS = _text(mask="embeds_mask") | _text(suffix="_2", mask="embeds_mask")
-_VIDEO = {"num_frames": 9}
-CASES = {
-    "krea2": _case("Krea2Pipeline", "Krea2Transformer2DModel", _text(2, mask="embeds_mask")),
-    "sd3": _case("StableDiffusion3Pipeline", "SD3Transformer2DModel", _text() | _POOLED),
-    "longcat_image": _case(
-        LongCatWithoutEncoder,
-        "LongCatImageTransformer2DModel",
-        {"prompt": "a cat", "enable_prompt_rewrite": False},
-    ),
-    "ovis_image": _case("OvisImagePipeline", "OvisImageTransformer2DModel", {**_text(), "negative_prompt": None}),
-    "bria": _case("BriaPipeline", "BriaTransformer2DModel", _text(), vae=image_vae),
-    "cogview3plus": _case(
-        "CogView3PlusPipeline", "CogView3PlusTransformer2DModel", _text(), scheduler="CogVideoXDDIMScheduler"
-    ),
-    "cogview4": _case("CogView4Pipeline", "CogView4Transformer2DModel", _text()),
-    "auraflow": _case("AuraFlowPipeline", "AuraFlowTransformer2DModel", _text(mask="attention_mask")),
-    "pixart": _case(
-        "PixArtSigmaPipeline",
-        "PixArtTransformer2DModel",
-        {**_text(mask="attention_mask"), "negative_prompt": None, "use_resolution_binning": False},
-        scheduler="DDIMScheduler",
-    ),
-    "hunyuan_video": _case(
-        "HunyuanVideoPipeline",
-        "HunyuanVideoTransformer3DModel",
-        {**_text(mask="attention_mask"), **_POOLED, **_VIDEO, "true_cfg_scale": 3.0},
-    ),
-    "hunyuan_video15": _case(
-        "HunyuanVideo15Pipeline", "HunyuanVideo15Transformer3DModel", _TWO_TEXTS | _VIDEO, vae=_hunyuan_vae
-    ),
-    "hunyuanimage": _case(
-        "HunyuanImagePipeline", "HunyuanImageTransformer2DModel", {**_TWO_TEXTS, "height": 160, "width": 96}
-    ),
-    "ernie_image": _case(
-        "ErnieImagePipeline",
-        "ErnieImageTransformer2DModel",
-        {"prompt_embeds": [noise(7, WIDTH)], "negative_prompt_embeds": [noise(3, WIDTH, seed=1)], "use_pe": False},
-    ),
-    "skyreels_v2": _case("SkyReelsV2Pipeline", "SkyReelsV2Transformer3DModel", _text() | _VIDEO),
-}

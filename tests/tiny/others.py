@@ -1,4 +1,4 @@
-"""Models outside the four families, which run from diffusers' `_cp_plan`."""
+"""LTX-Video and ChronoEdit, which also have a `_cp_plan` of diffusers'."""
 
 import diffusers
 import torch

@@ -49,6 +49,8 @@ class AttentionCall:
             )
         query, key, value = as_autocast_would(self.query, self.key, self.value)
         mask, grid, fp8 = self.mask, self.layout.grid, self.layout.options.fp8
+        if query.shape[2] != key.shape[2]:
+            query, key, value = _as_groups(query, key, value, mask)
         if function_modes():
             return self._attend_whole(query, key, value, queries or keys, keys)
         if key_tokens.whole:  # Every rank has every key, so there is nothing to send.
@@ -66,16 +68,27 @@ class AttentionCall:
         schedule = make_schedule(grid, query_tokens, key_tokens, value.shape[2], "packed")
         return attend_packed(schedule, query, key, value, mask, self.scale, self.backend)
 
+    def to_gathered(self, *keys: str) -> Tensor:
+        """Attend to the segments `keys`, which every rank gathers. For few keys, that sends less than `across`."""
+        if self._tokens("keys", self.key, keys).whole:
+            return self.locally()
+        query, key, value = as_autocast_would(self.query, self.key, self.value)
+        key, value = self.layout.gather(torch.cat([key, value], 2), *keys).chunk(2, 2)
+        return kernels.attend(query, key, value, self._whole_mask(keys), self.scale, self.backend)
+
     def _attend_whole(
         self, query: Tensor, key: Tensor, value: Tensor, queries: tuple[str, ...], keys: tuple[str, ...]
     ) -> Tensor:
         """A torch function mode may do anything to attention, so it must see the call that one rank would make."""
         note_modes()
-        layout, mask = self.layout, self.mask
-        if mask is not None and mask.shape[3] != layout.tokens(keys).length:
-            mask = layout.gather(mask.transpose(2, 3), *keys, dim=2).transpose(2, 3)
+        layout = self.layout
         whole = layout.gather(query, *queries), layout.gather(key, *keys), layout.gather(value, *keys)
-        return layout.split(kernels.attend(*whole, mask, self.scale, self.backend), *queries)
+        return layout.split(kernels.attend(*whole, self._whole_mask(keys), self.scale, self.backend), *queries)
+
+    def _whole_mask(self, keys: tuple[str, ...]) -> Tensor | None:
+        if self.mask is None or self.mask.shape[3] == self.layout.tokens(keys).length:
+            return self.mask
+        return self.layout.gather(self.mask.transpose(2, 3), *keys, dim=2).transpose(2, 3)
 
     def _tokens(self, kind: str, tensor: Tensor, names: tuple[str, ...]) -> Tokens:
         tokens, held = self.layout.shard(names)
@@ -86,6 +99,14 @@ class AttentionCall:
             )
             raise self.layout.mismatch(finding, names)
         return tokens
+
+
+def _as_groups(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """For grouped-query attention. The queries that share a key travel as one wide head, so each key travels once."""
+    query = query.reshape(*query.shape[:2], key.shape[2], -1)  # (batch, tokens, key heads, group x head_dim)
+    if mask is not None and mask.shape[1] > 1:  # It would have to be cut by groups too.
+        return kernels.ungrouped(query, key, value)
+    return query, key, value
 
 
 def note_modes() -> None:

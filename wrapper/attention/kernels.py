@@ -17,11 +17,20 @@ _BACKENDS_FOR_ANY_MASK = ("native", "_native_cudnn", "_native_efficient", "_nati
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None, backend: str) -> Tensor:
     """Attention with one of diffusers' backends. An empty `backend` means the one that is active."""
+    if query.shape[3] != key.shape[3]:
+        query, key, value = ungrouped(query, key, value)
     if mask is not None and resolve(backend) not in _BACKENDS_FOR_ANY_MASK:
         if not torch.compiler.is_dynamo_compiling():
             note_fallback(f"The {resolve(backend)} backend cannot take a mask. Masked attention uses `native`.")
         backend = "native"
     return dispatch_attention_fn(query, key, value, attn_mask=mask, scale=scale, backend=backend or None)
+
+
+def ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries (batch, tokens, key heads, group x head_dim) as single heads, each with a copy of its key and value."""
+    group = query.shape[3] // key.shape[3]
+    query = query.reshape(*query.shape[:2], -1, key.shape[3])
+    return query, key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)
 
 
 def resolve(backend: str) -> str:
@@ -37,6 +46,8 @@ def note_if_unused(backend: str, user: str) -> None:
 def attend_partly(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> PartialAttention:
+    if query.shape[3] != key.shape[3]:
+        query, key, value = ungrouped(query, key, value)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     bias = None if mask is None else _as_bias(mask, query.dtype)
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu if query.device.type == "cpu" else _gpu_kernel

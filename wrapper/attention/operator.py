@@ -37,7 +37,8 @@ def _attention(
 
 
 def _output_like(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
-    return value.new_empty(*query.shape[:3], value.shape[3])
+    heads = query.shape[2] * query.shape[3] // key.shape[3]  # A group of queries comes as one wide head.
+    return value.new_empty(*query.shape[:2], heads, value.shape[3])
 
 
 _library.impl("attention", _attention, "CompositeExplicitAutograd")

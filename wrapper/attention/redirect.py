@@ -59,7 +59,7 @@ def _dispatch_stand_in(
         mask = mask[:, None, None]
     backend: Any = options.get("backend") or ""
     name = backend if type(backend) is str else backend.value
-    refused = _unsupported(query.shape[2] != key.shape[2], dropout_p, is_causal, attention_kwargs)
+    refused = _unsupported(dropout_p, is_causal, attention_kwargs)
     return receiver.answer(query, key, value, mask, scale, name, locally, refused)
 
 
@@ -81,7 +81,7 @@ def _torch_stand_in(
 
     if receiver.answer is None:
         return stock()
-    refused = _unsupported(query.shape[1] != key.shape[1], dropout_p, is_causal, None)
+    refused = _unsupported(dropout_p, is_causal, None)
     tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # torch puts heads before tokens.
     output = receiver.answer(*tensors, attn_mask, scale, "native", lambda: stock().transpose(1, 2), refused)
     return output.transpose(1, 2)
@@ -101,11 +101,10 @@ def _seen_by_modes(*args: Any, **kwargs: Any) -> Tensor:
         functional.scaled_dot_product_attention = named
 
 
-def _unsupported(shares_keys: bool, dropout_p: float, is_causal: bool, kernel_options: dict[str, Any] | None) -> str:
-    if not (shares_keys or dropout_p or is_causal or kernel_options):
+def _unsupported(dropout_p: float, is_causal: bool, kernel_options: dict[str, Any] | None) -> str:
+    if not (dropout_p or is_causal or kernel_options):
         return ""
     asked = {
-        "grouped-query attention": shares_keys,
         "attention dropout": dropout_p,
         "causal attention": is_causal,
         "kernel options": kernel_options,

@@ -43,7 +43,7 @@ class Skipping:
     def _call(self, index: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         block, kind = self.blocks[index]
         arguments = bind(block, args, kwargs)
-        main = positional_names(block)[0]
+        main = kind.main or positional_names(block)[0]
         if index < self.middle.start:
             output = call(*args, **kwargs)
             change = _by_name(output, kind)[main] - arguments[main]
@@ -96,7 +96,7 @@ class Skipping:
         mask, layout = arguments.get(kind.mask), self.forward.layout
         if layout.grid.ranks.size > 1:
             tokens, rank = layout.tokens(kind.segments), layout.grid.ranks.rank
-            tensor = tokens.keep_owned(tensor, 1, rank)
+            tensor = tokens.keep_owned(tensor, kind.dim, rank)
             mask = None if mask is None else tokens.take_owned(mask, 1, rank)
         return tensor if mask is None else tensor.masked_fill(~mask[..., None], 0)
 

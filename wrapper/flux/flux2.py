@@ -57,7 +57,7 @@ PLAN = Plan(
         "single_transformer_blocks.*": Blocks(("text", "reference", "image")),
     },
     guidance=TwoCalls(flux1.output_shape),
-    pipelines=("diffusers.pipelines.flux2",),
+    pipelines=("diffusers.pipelines.flux2", "diffusers.modular_pipelines.flux2"),
 )
 
 MODELS = (Flux2Transformer2DModel,)

@@ -7,12 +7,13 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModularPipeline
 from torch import nn
 
 from wrapper.distributed.cards import own_device
 from wrapper.distributed.mesh import Mesh, current_mesh
 from wrapper.memory.checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
+from wrapper.memory.modular import is_modular, load_other_components, model_folders
 from wrapper.memory.sharding import shard, shard_weights
 from wrapper.runtime.adapter import DENOISERS, STEPPING_MODELS, is_text_encoder
 from wrapper.runtime.division import divide, plan_of
@@ -22,10 +23,10 @@ def load_pipeline(
     model: str | os.PathLike[str],
     *,
     dtype: torch.dtype = torch.bfloat16,
-    pipeline_class: type[DiffusionPipeline] = DiffusionPipeline,
+    pipeline_class: type[DiffusionPipeline | ModularPipeline] = DiffusionPipeline,
     revision: str | None = None,
     **components: Any,
-) -> DiffusionPipeline:
+) -> DiffusionPipeline | ModularPipeline:
     """Load a pipeline with its tokens divided, and its denoisers and text encoders sharded.
 
     Each rank reads only its own rows of a denoiser's weights. Every rank of the replica must make this call.
@@ -33,7 +34,7 @@ def load_pipeline(
     Args:
         model: A hub id or a folder, with safetensors weights.
         dtype: Of the weights.
-        pipeline_class: By default the class that the checkpoint names.
+        pipeline_class: By default the class that the checkpoint names. `ModularPipeline` asks for its modular form.
         revision: A branch, tag or commit on the hub.
         components: These replace the checkpoint's own, as in `from_pretrained`.
 
@@ -49,38 +50,47 @@ def load_pipeline(
     """
     mesh = current_mesh()
     with mesh.collective_call():
-        folder = Path(model)
-        if not folder.is_dir():
-            folder = Path(pipeline_class.download(str(model), revision=revision, use_safetensors=True))
-        classes = _model_classes(folder, components)
-        names = [name for name in STEPPING_MODELS if name in classes]
-        denoisers = {name: empty_model(classes.pop(name), folder / name, dtype) for name in names}
-        for name, denoiser in denoisers.items():  # Before anything slow.
-            check_weights(denoiser, folder / name)
-            if name in DENOISERS:
-                plan_of(denoiser)
-        for name in classes:
-            index_weights(folder / name)
-
-        for name, denoiser in denoisers.items():
-            shards = shard(denoiser) if mesh.size > 1 else None
-            origin = fill(denoiser, folder / name)
-            if shards is not None:
-                shards.note_filled(origin)
-        components |= _load_in_turns(classes, folder, dtype, mesh)
-        pipe = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **components, **denoisers)
+        if is_modular(str(model), pipeline_class, revision):
+            modular_class = pipeline_class if issubclass(pipeline_class, ModularPipeline) else ModularPipeline
+            pipe = modular_class.from_pretrained(str(model), revision=revision)
+            components |= _load_models(model_folders(pipe, components), dtype, mesh)
+            load_other_components(pipe, components, dtype)
+        else:
+            folder = Path(model)
+            if not folder.is_dir():
+                folder = Path(pipeline_class.download(str(model), revision=revision, use_safetensors=True))
+            components |= _load_models(_model_folders(folder, components), dtype, mesh)
+            pipe = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **components)
         mesh.barrier()
     return shard_weights(divide(pipe), text_encoders=True)
 
 
-def _load_in_turns(classes: dict[str, type], folder: Path, dtype: torch.dtype, mesh: Mesh) -> dict[str, nn.Module]:
+def _load_models(sources: dict[str, tuple[type, Path]], dtype: torch.dtype, mesh: Mesh) -> dict[str, nn.Module]:
+    """Each from its class and folder."""
+    others = {name: source for name, source in sources.items() if name not in STEPPING_MODELS}
+    denoisers = {name: empty_model(*sources[name], dtype) for name in STEPPING_MODELS if name in sources}
+    for name, denoiser in denoisers.items():  # Before anything slow.
+        check_weights(denoiser, sources[name][1])
+        if name in DENOISERS:
+            plan_of(denoiser)
+    for _, folder in others.values():
+        index_weights(folder)
+    for name, denoiser in denoisers.items():
+        shards = shard(denoiser) if mesh.size > 1 else None
+        origin = fill(denoiser, sources[name][1])
+        if shards is not None:
+            shards.note_filled(origin)
+    return denoisers | _load_in_turns(others, dtype, mesh)
+
+
+def _load_in_turns(sources: dict[str, tuple[type, Path]], dtype: torch.dtype, mesh: Mesh) -> dict[str, nn.Module]:
     """These models' loaders rename weights, so they must read them whole. The ranks of a host take turns."""
     own_turn, models = int(os.environ.get("LOCAL_RANK", 0)), {}
     for turn in sorted(set(mesh.all_gather_number(own_turn))):
         own_error = None
         if turn == own_turn:
             try:
-                models = {name: _load_one(name, classes[name], folder, dtype, mesh) for name in classes}
+                models = {name: _load_one(name, *sources[name], dtype, mesh) for name in sources}
             except ValueError as error:
                 own_error = error
         if errors := list(filter(None, mesh.all_gather_object(own_error))):
@@ -89,17 +99,17 @@ def _load_in_turns(classes: dict[str, type], folder: Path, dtype: torch.dtype, m
 
 
 def _load_one(name: str, model_class: type, folder: Path, dtype: torch.dtype, mesh: Mesh) -> nn.Module:
-    model = load_whole(model_class, folder / name, dtype)
+    model = load_whole(model_class, folder, dtype)
     if is_text_encoder(name) and mesh.size > 1:
         shard(model)
     return model.to(own_device())
 
 
-def _model_classes(folder: Path, given: dict[str, Any]) -> dict[str, type]:
-    """The class of each of the checkpoint's components that has weights, less those that were given."""
+def _model_folders(folder: Path, given: dict[str, Any]) -> dict[str, tuple[type, Path]]:
+    """The class and folder of each of the checkpoint's components that has weights, less those that were given."""
     libraries = {"diffusers": diffusers, "transformers": transformers}
     return {
-        name: getattr(libraries[entry[0]], entry[1])
+        name: (getattr(libraries[entry[0]], entry[1]), folder / name)
         for name, entry in read_json(folder / "model_index.json").items()
         if isinstance(entry, list) and entry[0] in libraries and name not in given
         if name in DENOISERS or (folder / name / "config.json").exists()

@@ -1,4 +1,4 @@
-"""Dividing a VAE's encoder and decoder into bands of rows.
+"""Dividing a VAE's encoder and decoder: into bands of rows or, for a transformer, by tokens.
 
 distvae cuts the bands, gathers them, and runs attention blocks on the whole map. Convolutions and group norms are
 ours: distvae's replace the modules for good, and its group norm is slower than the undivided one.
@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModelMixin
 from distvae.modules.adapters.layers.attn_adapters import GatheredAttentionAdapter
 from distvae.modules.patch_utils import DePatchify, Patchify, gather_patches
 from distvae.utils import parallel_context
@@ -22,6 +22,7 @@ from wrapper.distributed.layout import Layout
 from wrapper.distributed.mesh import current_mesh
 from wrapper.errors import UnsupportedError
 from wrapper.plans.language import Methods, Plan
+from wrapper.plans.registry import import_file_for
 from wrapper.plans.validation import validate_plan
 from wrapper.reports import note_fallback
 from wrapper.runtime.adapter import check_is_pipeline
@@ -36,17 +37,23 @@ from wrapper.spatial.layers import LAYERS
 
 _REMEDY = "Give the VAE the same weights and input on every rank of a replica."
 
-_plans: dict[type, Plan] = {}
+_plans: dict[type, dict[str, Plan]] = {}  # for a VAE's encoder and its decoder
 
 
 def register_vae(vae_class: type, *attention_blocks: type) -> None:
     """State that a VAE mixes rows only in convolutions, group norms, attention processors and `attention_blocks`."""
-    _plans[vae_class] = Plan(
+    plan = Plan(
         inputs={},
         outputs={"": _gather},
         attention={} if attention_blocks else {"**.attentions.*": _attend},
         layers={**LAYERS, **dict.fromkeys(attention_blocks, _on_the_whole_map)},
     )
+    _plans[vae_class] = {"encoder": plan, "decoder": plan}
+
+
+def register_token_decoder(vae_class: type, plan: Plan) -> None:
+    """For a VAE whose decoder is a transformer."""
+    _plans[vae_class] = {"decoder": plan}
 
 
 def parallelize_vae(pipe: Pipeline) -> Pipeline:
@@ -78,26 +85,48 @@ class _ParallelVae(Feature):
 
     def apply(self, pipe: DiffusionPipeline) -> None:
         for half, plan in _checked_halves(pipe).items():
-            _BandedForward.on(half).plan = plan
+            forward = _DividedForward.on(half)
+            forward.plan, forward.unit = plan, _rows_in_a_unit(uncompiled(pipe.vae), half)
 
 
 def _checked_halves(pipe: DiffusionPipeline) -> dict[nn.Module, Plan]:
     vae = uncompiled(getattr(pipe, "vae", None))
-    plan = next((_plans[base] for base in type(vae).__mro__ if base in _plans), None)
-    if plan is None:
-        known = ", ".join(vae_class.__name__ for vae_class in _plans)
+    for base in type(vae).__mro__:
+        import_file_for(base.__module__)
+    plans = next((_plans[base] for base in type(vae).__mro__ if base in _plans), None)
+    if plans is None:
         raise UnsupportedError(
-            f"This pipeline's VAE is {type(vae).__name__}, and only {known} can be divided. "
+            f"This pipeline's VAE is {type(vae).__name__}, which cannot be divided. "
             "To decode with less memory, use its enable_tiling()."
         )
-    halves = [uncompiled(half) for half in (vae.encoder, vae.decoder) if half is not None]
-    for half in halves:
+    halves = {uncompiled(half): plan for name, plan in plans.items() if (half := getattr(vae, name)) is not None}
+    for half, plan in halves.items():
         validate_plan(half, plan)
-    return dict.fromkeys(halves, plan)
+        if any(getattr(layer, "per_channel_scale1", None) is not None for layer in half.modules()):
+            raise UnsupportedError(
+                f"{type(half).__name__} draws noise for the rows that it sees, so bands would change the result. "
+                "To decode with less memory, use the VAE's enable_tiling()."
+            )
+    return halves
 
 
-class _BandedForward(PlannedForward):
-    __slots__ = ()
+def _rows_in_a_unit(vae: ModelMixin, half: nn.Module) -> int:
+    """An encoder's cuts must fall between the same pixels after each stride, and after any folding of patches."""
+    if half is uncompiled(vae.encoder) and hasattr(half, "patch_size"):
+        return vae.spatial_compression_ratio
+    return prod(layer.stride[-2] for layer in half.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
+
+
+class _DividedForward(PlannedForward):
+    __slots__ = ("unit",)
+    unit: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "unit": self.unit}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.unit = state["unit"]
 
     @torch.compiler.disable
     def __call__(self, sample: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -107,21 +136,21 @@ class _BandedForward(PlannedForward):
                 return self.__wrapped__(sample, *args, **kwargs)
         mesh, model = current_mesh(), self.model
         name = type(model).__name__
-        # An encoder's cuts must fall between the same pixels after each stride.
-        unit = prod(layer.stride[-2] for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
         with mesh.collective_call(), self.lock:
             if generation is not None and generation.lockstep is not None:
                 generation.lockstep.meet_after_callbacks()  # The last step's callback may be the cause of a difference.
             check_agreement({f"the input of {name}": sample, name: ModelState(model)}, mesh, _REMEDY)
-            if sample.shape[-2] % unit or sample.shape[-2] // unit < mesh.size:
-                note_fallback(f"The VAE's {name} was given a height that cannot be cut into bands, so it ran whole.")
-                return self.__wrapped__(sample, *args, **kwargs)
-            context = parallel_context(mesh.device_group, -2, ndim=sample.ndim)
-            layout = Layout(mesh.whole)
-            layout.notes.update(exchange=BandExchange(mesh.whole.ranks), context=context)
             assert self.plan is not None
-            with self.binding(self.plan).attached(model, layout):
-                return _gather(self.__wrapped__(Patchify(context, unit)(sample), *args, **kwargs), layout)
+            binding, layout = self.binding(self.plan), Layout(mesh.whole)
+            if self.plan.layers:
+                if sample.shape[-2] % self.unit or sample.shape[-2] // self.unit < mesh.size:
+                    note_fallback(f"The VAE's {name} ran whole, because its input cannot be cut into bands.")
+                    return self.__wrapped__(sample, *args, **kwargs)
+                context = parallel_context(mesh.device_group, -2, ndim=sample.ndim)
+                layout.notes.update(exchange=BandExchange(mesh.whole.ranks), context=context)
+                sample = Patchify(context, self.unit)(sample)
+            with binding.attached(model, layout):
+                return binding.gather_output(self.__wrapped__(sample, *args, **kwargs), layout)
 
 
 def _gather(band: Tensor, layout: Layout) -> Tensor:

@@ -1,10 +1,10 @@
-"""Cosmos 1 to 2.5, and Anima. The Cosmos pipelines read one branch's result before they run the other."""
+"""Cosmos 1 to 2.5, and Anima."""
 
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor
 
 from wrapper.distributed.layout import Layout
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
+from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, TwoCalls, with_output_channels
 from wrapper.plans.registry import offer_plan
 
 
@@ -14,6 +14,7 @@ def _split_time(embedding: Tensor, layout: Layout) -> Tensor:
 
 
 _TIME = {"embedded_timestep": _split_time, "temb": _split_time}
+_LOOPS = ("_text2world", "_video2world", "2_text2image", "2_video2world", "2_5_predict")
 _TOKENS = dict.fromkeys(("hidden_states", "extra_pos_emb", "controlnet_residual"), Split("video"))
 
 PLAN = Plan(
@@ -21,6 +22,11 @@ PLAN = Plan(
     outputs={"rope": Split("video", dim=0), "proj_out": Gather("video")},
     attention={"transformer_blocks.*.attn1": Attend("video"), "transformer_blocks.*.attn2": LOCAL},
     blocks={"transformer_blocks.*": Blocks(("video",))},
+    guidance=TwoCalls(with_output_channels),
+    pipelines=(
+        *(f"diffusers.pipelines.cosmos.pipeline_cosmos{name}" for name in _LOOPS),
+        "diffusers.modular_pipelines.anima",
+    ),
 )
 
 offer_plan(CosmosTransformer3DModel, PLAN)

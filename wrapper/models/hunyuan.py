@@ -2,6 +2,7 @@
 
 from diffusers import HunyuanDiT2DModel
 
+from wrapper.models.refused import PAG_PROCESSORS
 from wrapper.plans.language import LOCAL, Attend, Gather, Plan, Split
 from wrapper.plans.registry import offer_plan
 
@@ -12,10 +13,7 @@ PLAN = Plan(
     },
     outputs={"proj_out": Gather("image")},
     attention={"blocks.*.attn1": Attend("image"), "blocks.*.attn2": LOCAL},
-    refused_processors=dict.fromkeys(
-        ("PAGHunyuanAttnProcessor2_0", "PAGCFGHunyuanAttnProcessor2_0"),
-        "Use the pipeline without perturbed-attention guidance.",
-    ),
+    refused_processors=PAG_PROCESSORS,
 )
 
 offer_plan(HunyuanDiT2DModel, PLAN)

@@ -48,7 +48,7 @@ PLAN = Plan(
     attention={**{f"{blocks}.attn": Attend("video", "text") for blocks in _BLOCKS}, "context_embedder.**.attn": LOCAL},
     blocks=dict.fromkeys(_BLOCKS, Blocks(("video",), returns=("hidden_states", "encoder_hidden_states"))),
     guidance=TwoCalls(with_output_channels),
-    pipelines=("diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video",),
+    pipelines=tuple(f"diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video{name}" for name in ("", "_image2video")),
 )
 
 offer_plan(HunyuanVideoTransformer3DModel, PLAN)

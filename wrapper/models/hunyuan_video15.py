@@ -22,7 +22,7 @@ PLAN = Plan(
     outputs={"rope": Split("video", dim=0), "proj_out": Gather("video")},
     attention={"transformer_blocks.*.attn": _attend, "context_embedder.**.attn": LOCAL},
     blocks={"transformer_blocks.*": Blocks(("video",), returns=("hidden_states", "encoder_hidden_states"))},
-    pipelines=("diffusers.pipelines.hunyuan_video1_5",),
+    pipelines=("diffusers.pipelines.hunyuan_video1_5", "diffusers.modular_pipelines.hunyuan_video1_5"),
 )
 
 offer_plan(HunyuanVideo15Transformer3DModel, PLAN)

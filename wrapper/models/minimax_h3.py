@@ -1,7 +1,8 @@
 """MiniMax-H3. Text, video and audio are packed into one sequence by index, and unpacked in the same way."""
 
-from diffusers import MiniMaxH3Transformer3DModel
+from diffusers import AutoencoderKLMiniMaxH3, MiniMaxH3Transformer3DModel
 
+from wrapper.memory.vae import register_token_decoder
 from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
 from wrapper.plans.registry import offer_plan
 
@@ -18,3 +19,11 @@ PLAN = Plan(
 )
 
 offer_plan(MiniMaxH3Transformer3DModel, PLAN)
+
+# The VAE's decoder is a transformer too. Its encoder sees only a few key frames, and stays whole.
+DECODER_PLAN = Plan(
+    inputs={"transformer_blocks.*": {"hidden_states": Split("patches")}},
+    outputs={"rope": Split("patches"), "proj_out": Gather("patches")},
+    attention={"transformer_blocks.*.attn": Attend("patches")},
+)
+register_token_decoder(AutoencoderKLMiniMaxH3, DECODER_PLAN)

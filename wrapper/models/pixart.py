@@ -2,10 +2,10 @@
 
 from diffusers import PixArtTransformer2DModel
 
+from wrapper.models.refused import PAG_PROCESSORS
 from wrapper.plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split
 from wrapper.plans.registry import offer_plan
 
-_NO_PAG = "Use the pipeline without perturbed-attention guidance."
 _MASKS = ("attention_mask", "encoder_attention_mask")
 
 PLAN = Plan(
@@ -15,7 +15,7 @@ PLAN = Plan(
     blocks={"transformer_blocks.*": Blocks(("image",))},
     guidance=Batched("hidden_states", "encoder_hidden_states", "timestep", "added_cond_kwargs", *_MASKS),
     pipelines=("diffusers.pipelines.pixart_alpha",),
-    refused_processors={"PAGIdentitySelfAttnProcessor2_0": _NO_PAG, "PAGCFGIdentitySelfAttnProcessor2_0": _NO_PAG},
+    refused_processors=PAG_PROCESSORS,
 )
 
 offer_plan(PixArtTransformer2DModel, PLAN)

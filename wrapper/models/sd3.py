@@ -2,10 +2,9 @@
 
 from diffusers import SD3Transformer2DModel
 
+from wrapper.models.refused import PAG_PROCESSORS
 from wrapper.plans.language import Attend, Batched, Blocks, Gather, Plan, Split
 from wrapper.plans.registry import offer_plan
-
-_NO_PAG = "Use the pipeline without perturbed-attention guidance."
 
 PLAN = Plan(
     inputs={
@@ -15,13 +14,14 @@ PLAN = Plan(
     outputs={"proj_out": Gather("image")},
     attention={"transformer_blocks.*.attn": Attend("image", "text"), "transformer_blocks.*.attn2": Attend("image")},
     blocks={"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))},
-    guidance=Batched("hidden_states", "encoder_hidden_states", "pooled_projections", "timestep"),
-    pipelines=("diffusers.pipelines.stable_diffusion_3",),
-    refused_processors={
-        "PAGJointAttnProcessor2_0": _NO_PAG,
-        "PAGCFGJointAttnProcessor2_0": _NO_PAG,
-        "SD3IPAdapterJointAttnProcessor2_0": "Unload the IP-Adapter.",
-    },
+    guidance=Batched(
+        "hidden_states", "encoder_hidden_states", "pooled_projections", "timestep", "block_controlnet_hidden_states"
+    ),
+    pipelines=(
+        "diffusers.pipelines.stable_diffusion_3",
+        "diffusers.pipelines.controlnet_sd3",
+        "diffusers.modular_pipelines.stable_diffusion_3",
+    ),
+    refused_processors={**PAG_PROCESSORS, "SD3IPAdapterJointAttnProcessor2_0": "Unload the IP-Adapter."},
 )
-
 offer_plan(SD3Transformer2DModel, PLAN)

@@ -109,16 +109,21 @@ def LOCAL(call: AttentionCall) -> Tensor:
 class TwoCalls:
     """Guidance by two calls in a row. Each half of the ranks runs one of them.
 
-    The pipeline must not read the first result before it makes the second call, though it may slice it.
+    The pipeline may compute with the first result before it makes the second call, but not decide anything by it.
 
     Args:
-        output_shape: A function from the model and a forward's arguments to the shape of its output.
+        output_shape: A function from the model and a forward's arguments to the shape of its output. For several
+            outputs it gives a tuple like the model's, with a `torch.Size` in place of each tensor.
 
     Example:
         >>> guidance = TwoCalls(lambda model, arguments: arguments["hidden_states"].shape)
     """
 
-    output_shape: Callable[[ModelMixin, Arguments], Sequence[int]]
+    output_shape: Callable[[ModelMixin, Arguments], Sequence[Any]]
+
+
+def like_the_input(model: ModelMixin, arguments: Arguments) -> tuple[int, ...]:
+    return arguments["hidden_states"].shape
 
 
 def with_output_channels(model: ModelMixin, arguments: Arguments) -> tuple[int, ...]:
@@ -148,9 +153,11 @@ class Blocks:
     """A list of blocks that a step cache may skip.
 
     Args:
-        segments: What lies along axis 1 of a block's first argument.
+        segments: What lies along `dim` of a block's `main` argument.
         returns: The arguments of which a block returns new values, in order.
         mask: An argument (batch, all tokens) that is false for padding.
+        main: The argument by whose change a cache decides. By default it is the first.
+        dim: Its token axis.
 
     Example:
         >>> blocks = {"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))}
@@ -159,6 +166,8 @@ class Blocks:
     segments: tuple[str, ...]
     returns: tuple[str, ...] = ("hidden_states",)
     mask: str = ""
+    main: str = ""
+    dim: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,18 +44,18 @@ def offer_plan(model_class: type[nn.Module], plan: Plan) -> None:
 
 def registered_plan(model: nn.Module) -> Plan | None:
     for base in type(model).__mro__:
-        _import_file_for(base.__module__)
+        import_file_for(base.__module__)
         if base in _plans:
             return _plans[base]
     return None
 
 
 @functools.cache
-def _import_file_for(module: str) -> None:
-    """diffusers' `transformer_krea2` and `pixart_transformer_2d` have `wrapper.models.krea2` and `.pixart`."""
+def import_file_for(module: str) -> None:
+    """diffusers' `transformer_ltx2` and `autoencoder_kl_ltx2` have `wrapper.models.ltx2`, and so on."""
     package, _, name = module.rpartition(".")
-    own = "wrapper.models." + re.sub(r"^transformer_|_transformer_\dd$", "", name)
-    if package == "diffusers.models.transformers" and importlib.util.find_spec(own):
+    own = "wrapper.models." + re.sub(r"^transformer_|^autoencoder_kl_|_transformer_\dd$", "", name)
+    if package.startswith("diffusers.models.") and importlib.util.find_spec(own):
         importlib.import_module(own)
 
 

@@ -40,7 +40,8 @@ def validate_plan(model: nn.Module, plan: Plan) -> None:
 def validate_blocks(model: nn.Module, plan: Plan) -> None:
     for path, blocks in plan.blocks.items():
         for block in _find_entry(model, "blocks", path):
-            _validate_arguments(block, [name for name in (*blocks.returns, blocks.mask) if name], f"blocks[{path!r}]")
+            names = [name for name in (*blocks.returns, blocks.mask, blocks.main) if name]
+            _validate_arguments(block, names, f"blocks[{path!r}]")
 
 
 def token_mixing_hook(model: nn.Module) -> str:

@@ -15,7 +15,7 @@ from wrapper.runtime.hooks import Call
 from wrapper.runtime.state import variables_of
 
 DENOISERS = ("transformer", "transformer_2", "transformer_ref", "unconditional_transformer", "unet")
-GUIDERS = ("guider", "guider_2", "ocr_guider")
+GUIDERS = ("guider", "guider_2", "ocr_guider", "audio_guider")
 STEPPING_MODELS = (*DENOISERS, "controlnet")
 _CALLBACKS = ("callback_on_step_end", "callback")
 _CALLBACK_OPTIONS = ("callback_on_step_end_tensor_inputs", "callback_steps")

@@ -20,7 +20,7 @@ from wrapper.runtime.adapter import (
 from wrapper.runtime.call import mesh_of, plans_of, stock_class_of, why_guidance_stays_whole
 from wrapper.runtime.features import setup_of
 from wrapper.runtime.model import ParallelModel
-from wrapper.runtime.replacement import Replacement
+from wrapper.runtime.planned import PlannedForward
 
 
 def describe(pipe: DiffusionPipeline | nn.Module) -> str:
@@ -104,8 +104,8 @@ def _guidance(pipe: DiffusionPipeline, mesh: Mesh) -> str:
     return f"each half of the ranks takes {share}; an unguided step divides its tokens over both halves"
 
 
-def _division(plan: Plan) -> str:
-    return "into bands of rows" if plan.layers else "by tokens"
+def _division(plan: Plan | None) -> str:
+    return "into bands of rows" if plan and plan.layers else "by tokens"
 
 
 def _other_models_lines(pipe: DiffusionPipeline) -> Iterator[str]:
@@ -114,8 +114,8 @@ def _other_models_lines(pipe: DiffusionPipeline) -> Iterator[str]:
             continue
         if name != "vae":
             yield f"Whole on each rank: {name}, because it runs only once in a call"
-        elif any(Replacement.of(module) for module in model.modules()):
-            yield "Divided: vae, into bands of rows"
+        elif divided := [half for module in model.modules() if (half := PlannedForward.of(module))]:
+            yield f"Divided: vae, {_division(divided[0].plan)}"
         else:
             yield "Whole on each rank: vae, because wrapper.parallelize_vae has not been called"
 

@@ -71,7 +71,7 @@ def plan_of(model: nn.Module, pipe: DiffusionPipeline | None = None) -> Plan:
         return plan
     name = type(model).__name__
     if reason := next((REASONS[base.__name__] for base in type(model).__mro__ if base.__name__ in REASONS), None):
-        raise UnsupportedError(f"{name} cannot be divided exactly: {reason}. Use data_parallel_degree for it.")
+        raise UnsupportedError(f"{name} is not divided: {reason}. Use data_parallel_degree for it.")
     if getattr(model, "_cp_plan", None):
         return plan_from_diffusers(model)
     raise UnsupportedError(

@@ -73,16 +73,10 @@ class Generation:
 
     def deal_branches(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
         assert self.branches is not None
-        model = adapter.denoisers_of(self.pipe)[0]
         if self.lockstep is not None:  # The halves' forwards will have different inputs.
             inputs = {str(index): batch.as_dict() for index, batch in enumerate(batches)}
-            self.lockstep.before_forward(model, inputs, may_wait=True)
-
-        def pass_by() -> None:
-            guider.prepare_models(model)
-            guider.cleanup_models(model)
-
-        return self.branches.deal(batches, pass_by)
+            self.lockstep.before_forward(adapter.denoisers_of(self.pipe)[0], inputs, may_wait=True)
+        return self.branches.deal(guider, batches)
 
     def check_was_reached(self, model: nn.Module, *_: object) -> None:
         """A hook for after a forward that someone has replaced."""

@@ -4,7 +4,7 @@ Where a pipeline is known to make a guided step, each half of the ranks takes on
 an unguided step, a direct call or someone's own loop, both halves join the sequence split, and no rank is idle.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,13 +14,15 @@ from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
 from wrapper.attention.call import as_autocast_would
-from wrapper.compat import tree_map, tree_map_only
+from wrapper.compat import tree_leaves, tree_map, tree_map_only
 from wrapper.distributed.collectives import Group, all_gather
 from wrapper.distributed.mesh import Grid, Mesh
+from wrapper.distributed.segments import join
 from wrapper.errors import PlanError
 from wrapper.plans.language import Arguments, Batched, Plan, TwoCalls
 from wrapper.plans.paths import positional_names
 from wrapper.reports import note_fallback
+from wrapper.runtime.placeholder import Placeholders
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Guidance:
         self.mesh = mesh
         self.learning = learning  # models whose offloading learns from their first forward, which no rank may pass by
         self.is_step_whole = False
-        self.first: Tensor | None = None  # the first call's result, or its placeholder, until it has been exchanged
+        self.first: list[Tensor] | None = None  # the first call's results or placeholders, until they are exchanged
+        self.placeholders = Placeholders()
         self.keep_up: Callable[[], None] | None = None  # what this half must still run, if no second call comes
 
     def assign(self, model: nn.Module, plan: Plan, arguments: Arguments, is_guided: bool) -> Assignment:
@@ -67,10 +70,11 @@ class Guidance:
         note_fallback("A step that seemed guided made only one forward, so half of the ranks were idle in it.")
         if self.keep_up is not None:
             self.keep_up()
-        self._swap(self.first.new_empty(0))
+        self._swap([])
 
     def forget(self) -> None:
-        self.first = self.keep_up = None
+        self.placeholders.release()
+        self.first, self.keep_up, self.placeholders = None, None, Placeholders()
 
     def _halve_batch(self, guidance: Batched, arguments: Arguments) -> Assignment:
         cfg = self.mesh.cfg
@@ -85,50 +89,83 @@ class Guidance:
             is_batch = is_samples(value) or (isinstance(value, Tensor) and value.shape[:1] == (2 * half,))
             return value[cfg.rank * half : (cfg.rank + 1) * half] if is_batch else value
 
-        def join(samples: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+        def gather(samples: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
             if isinstance(samples, list):
                 return list(all_gather(torch.stack(samples), [half, half], cfg))
             return all_gather(samples, [half, half], cfg)
 
-        def join_all(output: Any) -> Any:
-            return tree_map_only((Tensor, list), join, output, is_leaf=is_samples)
+        def gather_all(output: Any) -> Any:
+            return tree_map_only((Tensor, list), gather, output, is_leaf=is_samples)
 
         for name in arguments.keys() & guidance.arguments:
             arguments[name] = tree_map(take, arguments[name], is_leaf=is_samples)
-        finish = join_all if guidance.gathers else None
+        finish = gather_all if guidance.gathers else None
         return Assignment(self.mesh.branch, local_residuals=True, halves_batch=True, finish=finish)
 
     def _take_turn(self, model: nn.Module, guidance: TwoCalls, arguments: Arguments) -> Assignment:
-        """Half 0 runs the first call while half 1 passes it by with a placeholder and runs the second.
+        """Half 0 runs the first call while half 1 passes it by with placeholders and runs the second.
 
-        They then swap results, and the placeholder is filled in place, so views that the pipeline took see the data.
+        They then swap results, and the placeholders are filled in place.
         """
         turn = 0 if self.first is None else 1
-        shape = tuple(guidance.output_shape(model, arguments))
-        (like,) = as_autocast_would(arguments[positional_names(model)[0]].new_empty(0))
-        finish = partial(self._end_turn, type(model).__name__, like, shape, arguments.get("return_dict", True))
+        shapes, is_named = guidance.output_shape(model, arguments), arguments.get("return_dict", True)
+        if all(isinstance(size, int) for size in shapes):
+            shapes = (torch.Size(shapes),)
+        elif is_named:  # Only the model knows the names of several outputs.
+            return Assignment(self.mesh.whole)
+        (like,) = as_autocast_would(_first_float(model, arguments).new_empty(0))
+        finish = partial(self._end_turn, type(model).__name__, like, shapes, is_named)
         return Assignment(self.mesh.branch, takes_turns=True, computes=self.mesh.cfg.rank == turn, finish=finish)
 
-    def _end_turn(self, name: str, like: Tensor, shape: tuple[int, ...], return_dict: bool, output: Any) -> Any:
-        result = like.new_full(shape, torch.nan) if output is None else output[0]
-        if (result.shape, result.dtype) != (shape, like.dtype):
-            raise PlanError(
-                f"The plan's guidance expects a {like.dtype} output of shape {shape}, "
-                f"but {name} returned a {result.dtype} one of shape {tuple(result.shape)}."
-            )
-        if self.first is None:
-            self.first = result
+    def _end_turn(self, name: str, like: Tensor, shapes: Sequence[Any], is_named: bool, output: Any) -> Any:
+        if output is None:
+            blank = partial(self.placeholders.new, like) if self.first is None else like.new_empty
+            output = tree_map_only(torch.Size, blank, tuple(shapes), is_leaf=_is_shape)
+            results = _tensors(output)
+            output = Transformer2DModelOutput(*output) if is_named else output
         else:
-            self._swap(result)
-        return Transformer2DModelOutput(sample=result) if return_dict else (result,)
+            # The loop may change the first in place before it is sent.
+            results = [tensor.clone() if self.first is None else tensor for tensor in _tensors(output)]
+            _check_outputs(name, results, like.dtype, list(filter(_is_shape, tree_leaves(shapes, is_leaf=_is_shape))))
+        if self.first is None:
+            self.first = results
+        else:
+            self._swap(results)
+        return output
 
-    def _swap(self, second: Tensor) -> None:
+    def _swap(self, second: list[Tensor]) -> None:
         assert self.first is not None
+        self.placeholders.release()
         _fill_in_partners((self.first, second), self.mesh.cfg)
+        self.placeholders.catch_up()
         self.forget()
 
 
-def _fill_in_partners(results: tuple[Tensor, Tensor], cfg: Group) -> None:
-    """Rank i has computed `results[i]`. Fill in the other, which may have another shape."""
+def _is_shape(value: object) -> bool:
+    return isinstance(value, torch.Size)
+
+
+def _tensors(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _first_float(model: nn.Module, arguments: Arguments) -> Tensor:
+    """The latent, whose dtype the output has."""
+    tensors = (tensor for name in positional_names(model) for tensor in _tensors(arguments.get(name)))
+    return next(tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim > 2)
+
+
+def _check_outputs(name: str, results: list[Tensor], dtype: torch.dtype, shapes: list[torch.Size]) -> None:
+    expected = ", ".join(f"a {dtype} output of shape {tuple(shape)}" for shape in shapes)
+    actual = ", ".join(f"a {result.dtype} output of shape {tuple(result.shape)}" for result in results)
+    if actual != expected:
+        raise PlanError(f"The plan's guidance expects {expected}, but {name} returned {actual}. Correct its TwoCalls.")
+
+
+def _fill_in_partners(results: tuple[list[Tensor], list[Tensor]], cfg: Group) -> None:
+    """Rank i has computed `results[i]`. Fill in the others, which may have other shapes."""
     mine, theirs = results[cfg.rank], results[1 - cfg.rank]
-    theirs.copy_(cfg.shift(mine.numel(), theirs.numel()).run(mine.flatten()).view(theirs.shape))
+    leaving = join([tensor.flatten() for tensor in mine], 0) if mine else theirs[0].new_empty(0)
+    sizes = [tensor.numel() for tensor in theirs]
+    for tensor, values in zip(theirs, cfg.shift(len(leaving), sum(sizes)).run(leaving).split(sizes), strict=True):
+        tensor.copy_(values.view(tensor.shape))

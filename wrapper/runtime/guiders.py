@@ -1,16 +1,26 @@
 """CFG parallelism under diffusers' guiders, which list a step's branches before any of them runs.
 
 The halves of the ranks take the branches in pairs, and share a last odd one by dividing its tokens. A loop sees only
-its own half's branches, and the others' predictions arrive when it hands them all to the guider.
+its own half's branches, and the others' predictions arrive when it hands its own to the guider.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
+from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import BlockState
+from torch import Tensor
 
+from wrapper.compat import branch_name
+from wrapper.distributed.cards import own_device
 from wrapper.distributed.mesh import Mesh
 from wrapper.runtime.guidance import Assignment
+
+
+class _Branch(NamedTuple):
+    name: str
+    half: int | None  # the one that runs it, or None for both
 
 
 class Branches:
@@ -18,46 +28,66 @@ class Branches:
 
     def __init__(self, mesh: Mesh, is_split: bool) -> None:
         self.mesh, self.is_split = mesh, is_split and mesh.cfg.size > 1
-        self.count = 0  # in this step
         self.index: int | None = None  # of the branch that is running
-        self._paired = 0  # how many of them the halves take in turns
+        self._branches: list[_Branch] = []  # of this step, in the order that the loop runs them
+        self._batches: dict[int, list[BlockState]] = {}  # all that each guider has listed in this step
+        self._next = 0
+
+    @property
+    def count(self) -> int:
+        return len(self._branches)
 
     @property
     def is_in_turn(self) -> bool:
-        return self.index is not None and self.index < self._paired
+        return self.index is not None and self._branches[self.index].half is not None
 
     def assignment(self) -> Assignment:
         return Assignment(self.mesh.branch, takes_turns=True) if self.is_in_turn else Assignment(self.mesh.whole)
 
-    def deal(self, batches: list[BlockState], pass_by: Callable[[], None]) -> list[BlockState]:
-        """What the loop gets for the guider's list. `pass_by` lets the guider count a branch that is not run here."""
-        self.count = len(batches)
-        self._paired = self.count - self.count % 2 if self.is_split else 0
+    def deal(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
+        """What the loop gets for a guider's list. A second guider, such as one for audio, may add branches."""
+        if self._next:  # A new step.
+            self._branches, self._batches, self._next = [], {}, 0
+        self._batches[id(guider)] = batches
+        known = self._halves()
+        names = [name for name in map(branch_name, batches) if name not in known]
+        paired = len(names) - len(names) % 2 if self.is_split else 0
+        self._branches += [_Branch(name, index % 2 if index < paired else None) for index, name in enumerate(names)]
+        halves = self._halves()
+        return [batch for batch in batches if halves[branch_name(batch)] in (None, self.mesh.cfg.rank)]
 
-        def own_branches() -> Iterator[BlockState]:
-            for index, batch in enumerate(batches):
-                if index < self._paired and index % 2 != self.mesh.cfg.rank:
-                    pass_by()
-                    continue
-                self.index = index
-                yield batch
-                self.index = None
+    def begin_branch(self, pass_by: Callable[[], None]) -> None:
+        """The loop is about to run its next one. Guiders count the branches, so `pass_by` those that come before."""
+        self.pass_others(pass_by)
+        self.index = self._next if self._next < self.count else None
+        self._next += 1
 
-        return _Dealt(batches, own_branches)
+    def pass_others(self, pass_by: Callable[[], None]) -> None:
+        self.index = None
+        while self._next < self.count and self._branches[self._next].half == 1 - self.mesh.cfg.rank:
+            pass_by()
+            self._next += 1
 
-    def join(self, batches: list[BlockState]) -> list[BlockState]:
-        """All branches, each with its prediction."""
-        batches, cfg = batches[:], self.mesh.cfg
-        for first in range(0, self._paired, 2):
-            own = batches[first + cfg.rank].noise_pred  # A guider adds them up, so all have one shape.
-            batches[first + 1 - cfg.rank].noise_pred = cfg.shift(len(own), len(own)).run(own)
+    def join(self, guider: BaseGuidance, own: list[BlockState]) -> list[BlockState]:
+        """All of the guider's branches, each with its prediction."""
+        if not self.is_split:
+            return own
+        halves, cfg, given = self._halves(), self.mesh.cfg, {branch_name(batch): batch for batch in own}
+        batches = [given.get(branch_name(batch), batch) for batch in self._batches[id(guider)]]
+        by_half = [[batch for batch in batches if halves[branch_name(batch)] == half] for half in (0, 1)]
+        if any(by_half):
+            mine, theirs = by_half[cfg.rank], by_half[1 - cfg.rank]
+            like = own[0].noise_pred if all(by_half) else self._any_prediction(own)  # All have one shape.
+            leaving = torch.stack([batch.noise_pred for batch in mine]) if mine else like.new_empty(0, *like.shape)
+            for batch, prediction in zip(theirs, cfg.shift(len(mine), len(theirs)).run(leaving), strict=True):
+                batch.noise_pred = prediction
         return batches
 
+    def _halves(self) -> dict[str, int | None]:
+        return dict(self._branches)
 
-class _Dealt(list[BlockState]):
-    def __init__(self, batches: list[BlockState], own_branches: Callable[[], Iterator[BlockState]]) -> None:
-        super().__init__(batches)
-        self._own_branches = own_branches
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._own_branches()
+    def _any_prediction(self, own: list[BlockState]) -> Tensor:
+        """One half may have run none of a second guider's branches, and must be told what they look like."""
+        forms = self.mesh.all_gather_object([(batch.noise_pred.shape, batch.noise_pred.dtype) for batch in own])
+        shape, dtype = next(filter(None, forms))[0]
+        return torch.empty(shape, dtype=dtype, device=own_device())

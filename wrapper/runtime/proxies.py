@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 from diffusers import DiffusionPipeline
 from diffusers.modular_pipelines import BlockState
-from torch import Tensor
+from torch import Tensor, nn
 
 from wrapper.compat import INTERRUPT
 from wrapper.runtime.generation import IN_CALLBACK, Generation, as_current, current_generation
@@ -91,8 +91,20 @@ class GuiderProxy(_Proxy):
         batches = self.__wrapped__.prepare_inputs_from_block_state(*args, **kwargs)
         return self._generation.deal_branches(self.__wrapped__, batches)
 
+    def prepare_models(self, model: nn.Module) -> None:
+        self._generation.branches.begin_branch(functools.partial(self._pass_by, model))
+        self.__wrapped__.prepare_models(model)
+
+    def cleanup_models(self, model: nn.Module) -> None:
+        self.__wrapped__.cleanup_models(model)
+        self._generation.branches.pass_others(functools.partial(self._pass_by, model))
+
     def __call__(self, batches: list[BlockState]) -> Any:
-        return self.__wrapped__(self._generation.branches.join(batches))
+        return self.__wrapped__(self._generation.branches.join(self.__wrapped__, batches))
+
+    def _pass_by(self, model: nn.Module) -> None:
+        self.__wrapped__.prepare_models(model)
+        self.__wrapped__.cleanup_models(model)
 
 
 class Followed:

@@ -13,6 +13,7 @@ from wrapper.compat import function_modes, tree_leaves, tree_map_only
 from wrapper.distributed.collectives import all_gather
 from wrapper.distributed.layout import Layout
 from wrapper.errors import UnsupportedError, UsageError
+from wrapper.models.refused import PAG_PROCESSORS
 from wrapper.plans.language import LOCAL, Arguments, Batched, Plan
 from wrapper.plans.registry import offer_plan
 from wrapper.reports import note_fallback
@@ -97,7 +98,6 @@ _CONDITIONS = ("timestep", "timestep_cond", "class_labels", "added_cond_kwargs")
 _TEXT = ("encoder_hidden_states", "attention_mask")
 _MAPS = ("down_block_additional_residuals", "mid_block_additional_residual", "down_intrablock_additional_residuals")
 _PIPELINES = ("stable_diffusion", "stable_diffusion_xl", "controlnet")
-_NO_PAG = "Perturbed-attention guidance is not supported. Use the pipeline without PAG."
 
 PLAN = Plan(
     check=refuse_unknown_layers,
@@ -109,7 +109,7 @@ PLAN = Plan(
     attention={"**.attn1": _attend, "**.attn2": LOCAL},
     guidance=Batched("sample", *_CONDITIONS, *_TEXT, *_MAPS, "encoder_attention_mask"),
     pipelines=tuple(f"diffusers.pipelines.{name}" for name in _PIPELINES),
-    refused_processors={"PAGIdentitySelfAttnProcessor2_0": _NO_PAG, "PAGCFGIdentitySelfAttnProcessor2_0": _NO_PAG},
+    refused_processors=PAG_PROCESSORS,
 )
 # Its residuals are made whole, because in guess mode the pipeline adds zeros to their batch.
 CONTROLNET_PLAN = replace(

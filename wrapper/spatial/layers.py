@@ -26,12 +26,13 @@ def convolution(layer: Convolution, layout: Layout) -> Methods:
     exchange = layout.notes["exchange"]
     if exchange.ranks.size == 1 or layer.kernel_size[-2] == 1:
         return {}
-    if (layer.kernel_size[-2], layer.dilation[-2], layer.padding_mode) != (3, 1, "zeros") or layer.padding[-2] not in (
-        0,
-        1,
-    ):
+    shape = (layer.kernel_size[-2], layer.dilation[-2], layer.padding[-2], layer.padding_mode)
+    if shape == (3, 1, 1, "reflect"):
+        return {"_conv_forward": partial(_convolve_reflected, layer, exchange)}
+    if shape not in ((3, 1, 0, "zeros"), (3, 1, 1, "zeros")):
         raise UnsupportedError(
-            f"Only zero-padded convolutions over one or three rows can be cut into bands, not {layer}."
+            f"Only convolutions over one or three rows, padded with zeros or by reflection, can be cut into bands, "
+            f"not {layer}."
         )
     return {"_conv_forward": partial(_convolve if layer.padding[-2] else _convolve_padded, layer, exchange)}
 
@@ -51,6 +52,22 @@ def _convolve(layer: Convolution, exchange: BandExchange, band: Tensor, weight: 
     top, bottom = torch.cat([above, band[..., :2, :]], -2), torch.cat([band[..., -2:, :], below], -2)
     output[..., :1, :], output[..., -1:, :] = between_halos(torch.cat([top, bottom])).chunk(2)
     return output
+
+
+def _convolve_reflected(
+    layer: Convolution, exchange: BandExchange, band: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    above, below = exchange.halos(band)()
+    padded = torch.cat([above, band, below], -2)
+    if exchange.ranks.rank == 0:
+        padded[..., 0, :] = padded[..., 2, :]
+    if exchange.ranks.rank == exchange.ranks.size - 1:
+        padded[..., -1, :] = padded[..., -3, :]
+    sides = [int(size) for size in reversed((*layer.padding[:-2], 0, layer.padding[-1])) for _ in range(2)]
+    function = torch.conv2d if band.ndim == 4 else torch.conv3d
+    return function(
+        nn.functional.pad(padded, sides, "reflect"), weight, bias, layer.stride, 0, layer.dilation, layer.groups
+    )
 
 
 def _convolve_padded(

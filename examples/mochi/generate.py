@@ -1,4 +1,4 @@
-"""Mochi on several GPUs: torchrun --nproc_per_node=2 mochi/generate.py --prompt 'A fox in the snow'"""
+"""Mochi on several GPUs: torchrun --nproc_per_node=2 examples/mochi/generate.py --prompt 'A fox in the snow'"""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""SDXL on several GPUs: torchrun --nproc_per_node=2 sdxl/generate.py --prompt 'A fox in the snow'"""
+"""SDXL on several GPUs: torchrun --nproc_per_node=2 examples/sdxl/generate.py --prompt 'A fox in the snow'"""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""CogVideoX on several GPUs: torchrun --nproc_per_node=2 cogvideox/generate.py --prompt 'A fox in the snow'"""
+"""CogVideoX on several GPUs: torchrun --nproc_per_node=2 examples/cogvideox/generate.py --prompt 'A fox in the snow'"""
 
 import argparse
 

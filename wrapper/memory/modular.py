@@ -1,0 +1,61 @@
+"""Finding and loading a modular pipeline's components, each of which may come from another repository."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from diffusers import DiffusionPipeline, ModularPipeline
+from huggingface_hub import snapshot_download
+from torch import nn
+
+from wrapper.errors import CheckpointError
+
+
+def is_modular(model: str, pipeline_class: type = DiffusionPipeline, revision: str | None = None) -> bool:
+    """Whether a modular pipeline is asked for, or is all that the checkpoint has."""
+    if pipeline_class is not DiffusionPipeline:
+        return issubclass(pipeline_class, ModularPipeline)
+    try:
+        saved_class = getattr(diffusers, DiffusionPipeline.load_config(model, revision=revision)["_class_name"], object)
+    except OSError as error:
+        try:
+            return bool(ModularPipeline.load_config(model, revision=revision))
+        except OSError:
+            raise CheckpointError(f"The model_index.json of {model} cannot be read. {error}") from None
+    return issubclass(saved_class, ModularPipeline)
+
+
+def saved_components(pipe: ModularPipeline) -> dict[str, Any]:
+    """The specification of each component that the checkpoint has."""
+    specs = {name: pipe.get_component_spec(name) for name in pipe.pretrained_component_names}
+    return {name: spec for name, spec in specs.items() if spec.pretrained_model_name_or_path and spec.type_hint}
+
+
+def model_folders(pipe: ModularPipeline, given: Mapping[str, Any]) -> dict[str, tuple[type, Path]]:
+    """The class and folder of each component that has weights, less those that were given."""
+    return {
+        name: (spec.type_hint, _folder(spec.pretrained_model_name_or_path, spec.subfolder or "", spec.revision))
+        for name, spec in saved_components(pipe).items()
+        if name not in given and issubclass(spec.type_hint, nn.Module)
+    }
+
+
+def load_other_components(pipe: ModularPipeline, given: Mapping[str, Any], dtype: torch.dtype, **options: Any) -> None:
+    """`load_components` would only log one that cannot be read."""
+    loaded = {}
+    for name, spec in saved_components(pipe).items():
+        if name not in given:
+            loaded[name] = (
+                spec.load(torch_dtype=dtype, **options) if issubclass(spec.type_hint, nn.Module) else spec.load()
+            )
+    pipe.register_components(**loaded)
+    pipe.update_components(**given)
+
+
+def _folder(repository: str, subfolder: str, revision: str | None) -> Path:
+    if not Path(repository).is_dir():
+        patterns = [str(Path(subfolder, f"*.{suffix}")) for suffix in ("json", "safetensors")]
+        repository = snapshot_download(repository, revision=revision, allow_patterns=patterns)
+    return Path(repository, subfolder)

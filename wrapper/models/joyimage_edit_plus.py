@@ -1,0 +1,14 @@
+"""JoyImage Edit Plus, whose rope has a batch axis."""
+
+from dataclasses import replace
+
+from diffusers import JoyImageEditPlusTransformer3DModel
+
+from wrapper.models import joyimage
+from wrapper.plans.language import Split
+from wrapper.plans.registry import offer_plan
+
+_INPUTS = {**joyimage.PLAN.inputs["double_blocks.*"], "image_rotary_emb": Split("image")}
+
+PLAN = replace(joyimage.PLAN, inputs={"double_blocks.*": _INPUTS})
+offer_plan(JoyImageEditPlusTransformer3DModel, PLAN)
