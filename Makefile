@@ -71,7 +71,7 @@ gpu-check:
 .venv/dev: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q -e ".[cpu,dev]"
+	$(BIN)/pip install -q -e ".[cpu,dev,serve]"
 	touch $@
 
 .venv/bench: .venv/dev

@@ -139,7 +139,7 @@ MODELS = {
 
 
 def _no_padding(mask):
-    return torch.zeros(mask.shape, dtype=torch.bool) if mask.ndim == 1 else mask.logical_not()
+    return torch.zeros(mask.shape, dtype=torch.bool) if mask.ndim == 1 else torch.bitwise_not(mask)
 
 
 @contextmanager

@@ -28,14 +28,15 @@ if TYPE_CHECKING:
     from wrapper.memory.sharding import shard_weights
     from wrapper.memory.vae import parallelize_vae
     from wrapper.plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+    from wrapper.pool.pool import Pool
     from wrapper.runtime.description import describe
     from wrapper.runtime.division import disable_fp8_transfers, enable_fp8_transfers
     from wrapper.runtime.pipeline import restore
 
 __all__ = [
     "LOCAL", "ArgumentTypeError", "Attend", "Batched", "BlockPrune", "Blocks", "CheckpointError", "DBCache",
-    "DisagreementError", "FirstBlockCache", "Gather", "Plan", "PlanError", "RankError", "RankTimeoutError", "Residuals",
-    "Split", "StateError", "TaylorSeer", "TwoCalls", "UnsupportedError", "UsageError", "Workload", "World",
+    "DisagreementError", "FirstBlockCache", "Gather", "Plan", "PlanError", "Pool", "RankError", "RankTimeoutError",
+    "Residuals", "Split", "StateError", "TaylorSeer", "TwoCalls", "UnsupportedError", "UsageError", "Workload", "World",
     "WrapperError", "cache_summary", "check_plan", "describe", "disable_cache", "disable_fp8_transfers",
     "enable_cache", "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_model",
     "parallelize_vae", "register_plan", "restore", "shard_weights", "shutdown",
@@ -44,9 +45,9 @@ __all__ = [
 # Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
 # `families` find the plans registered.
 _HOMES = (
-    "errors", "degrees", "cache.settings", "distributed.world", "plans.language", "families", "runtime.pipeline",
-    "runtime.division", "runtime.description", "cache.feature", "memory.vae", "memory.sharding", "memory.loading",
-    "checker.check",
+    "errors", "degrees", "cache.settings", "pool.pool", "distributed.world", "plans.language", "families",
+    "runtime.pipeline", "runtime.division", "runtime.description", "cache.feature", "memory.vae", "memory.sharding",
+    "memory.loading", "checker.check",
 )  # fmt: skip
 
 _cpu_xfuser.install()
@@ -54,6 +55,6 @@ _cpu_xfuser.install()
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        modules = (importlib.import_module(f"wrapper.{home}") for home in _HOMES)
+        modules = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
         return next(getattr(module, name) for module in modules if hasattr(module, name))
     raise AttributeError(f"module 'wrapper' has no attribute {name!r}")

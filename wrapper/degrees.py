@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from math import gcd, prod
 
+from wrapper.costs import EXCHANGES
 from wrapper.errors import UsageError
 
 # With fewer tokens than this on a rank, a GPU waits for transfers and kernel launches more than it computes.
@@ -102,6 +103,14 @@ class Workload:
         """How many vectors of one head a rank sends for each attention layer and step."""
         passes = 2 // degrees.cfg_degree if self.guided else 1
         return passes * vectors_sent(self.heads, self.tokens, self.tokens, degrees.ulysses_degree, degrees.ring_degree)
+
+
+def check_settings(timeout: float, exchange: str | None) -> None:
+    """`initialize`'s other arguments."""
+    if not timeout > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if exchange not in (None, *EXCHANGES):
+        raise UsageError(f'exchange must be "packed", "overlapped" or None, not {exchange!r}.')
 
 
 def vectors_sent(heads: int, queries: int, keys: int, ulysses: int, ring: int) -> float:

@@ -17,7 +17,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 # Importing a family registers its plans.
 for _family in ("flux", "qwen", "wan", "zimage", "cogvideox", "mochi", "sdxl"):
-    import_models(f"wrapper.{_family}.{_family}_xfuser")
+    import_models(f"{__package__}.{_family}.{_family}_xfuser")
 
 
 def parallelize(pipe: Pipeline, plan: Plan | None = None) -> Pipeline:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from wrapper.aliases import MODELS
 from wrapper.cli import xdit
 from wrapper.costs import EXCHANGES
 from wrapper.errors import UsageError
@@ -54,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
     switch: dict[str, Any] = {"action": "store_true"}
 
     add = parser.add_argument_group("what to make (unless given, the model's own defaults)").add_argument
-    add("--model", required=True, help=f"a hub id, a folder, or one of {', '.join(xdit.MODELS)}")
+    add("--model", required=True, help=f"a hub id, a folder, or one of {', '.join(MODELS)}")
     add("--prompt", **several, metavar="TEXT")
     add("--negative_prompt", **several, metavar="TEXT", help="one for all prompts, or one for each")
     add("--dataset_path", "--prompt_file", metavar="FILE", help="prompts, as .txt, .csv, .tsv or .jsonl")

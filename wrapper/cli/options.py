@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from wrapper.aliases import resolve_model
 from wrapper.cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, TaylorSeer
 from wrapper.cli import flags, launch, xdit
 from wrapper.degrees import Degrees
@@ -63,15 +64,8 @@ def _unsupported(flag: str, otherwise: str = "") -> UsageError:
 
 
 def _resolve_model(options: Namespace) -> None:
-    if Path(options.model).is_dir():
-        return
-    for alias, (hub_id, defaults) in xdit.MODELS.items():
-        if options.model.lower() in (alias.lower(), hub_id.lower()):
-            options.model = hub_id
-            vars(options).update({name: value for name, value in defaults.items() if getattr(options, name) is None})
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", options.model):
-        known = ", ".join(xdit.MODELS)
-        raise UsageError(f"--model {options.model} is not a folder, a hub id such as owner/name, or one of {known}.")
+    options.model, defaults = resolve_model(options.model)
+    vars(options).update({name: value for name, value in defaults.items() if getattr(options, name) is None})
 
 
 def _inputs(options: Namespace) -> dict[str, list[str]]:

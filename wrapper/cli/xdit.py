@@ -1,43 +1,4 @@
-"""What people who come from xDiT already type: its models' names and defaults, and its flags' nearest equivalents."""
-
-from typing import Any
-
-
-def _defaults(height: int | None, width: int | None, steps: int, guidance: float, **more: Any) -> dict[str, Any]:
-    return {"height": height, "width": width, "num_inference_steps": steps, "guidance_scale": guidance, **more}
-
-
-_KONTEXT = _defaults(1024, 1024, 50, 2.5, max_sequence_length=256)
-_KLEIN = _defaults(2048, 2048, 9, 1.0)
-_QWEN = _defaults(928, 1664, 50, 0.0)
-_QWEN_EDIT = _defaults(None, None, 50, 4.0, negative_prompt=[" "])
-_WAN_T2V = _defaults(720, 1280, 40, 3.5, num_frames=81, flow_shift=12.0)
-_WAN_I2V = _WAN_T2V | {"flow_shift": 5.0}
-_WAN_TI2V = _defaults(736, 1280, 50, 5.0, num_frames=121, flow_shift=5.0, fps=24)
-_WAN_VACE = _defaults(720, 1280, 30, 5.0, num_frames=81)
-
-# Each alias, with its hub id and its defaults.
-MODELS = {
-    "FLUX.1-dev": ("black-forest-labs/FLUX.1-dev", _defaults(1024, 1024, 50, 3.5, max_sequence_length=512)),
-    "FLUX.1-Kontext-dev": ("black-forest-labs/FLUX.1-Kontext-dev", _KONTEXT),
-    "FLUX.2-dev": ("black-forest-labs/FLUX.2-dev", _defaults(1024, 1024, 28, 4.0, max_sequence_length=256)),
-    "FLUX.2-klein-9B": ("black-forest-labs/FLUX.2-klein-9B", _KLEIN),
-    "FLUX.2-klein-4B": ("black-forest-labs/FLUX.2-klein-4B", _KLEIN),
-    "Qwen-Image": ("Qwen/Qwen-Image", _QWEN),
-    "Qwen-Image-2512": ("Qwen/Qwen-Image-2512", _QWEN),
-    "Qwen-Image-Edit": ("Qwen/Qwen-Image-Edit", _QWEN_EDIT),
-    "Qwen-Image-Edit-2509": ("Qwen/Qwen-Image-Edit-2509", _QWEN_EDIT),
-    "Qwen-Image-Edit-2511": ("Qwen/Qwen-Image-Edit-2511", _QWEN_EDIT),
-    "Wan2.1-T2V": ("Wan-AI/Wan2.1-T2V-14B-Diffusers", _WAN_T2V),
-    "Wan2.2-T2V": ("Wan-AI/Wan2.2-T2V-A14B-Diffusers", _WAN_T2V),
-    "Wan2.1-I2V": ("Wan-AI/Wan2.1-I2V-14B-720P-Diffusers", _WAN_I2V),
-    "Wan2.2-I2V": ("Wan-AI/Wan2.2-I2V-A14B-Diffusers", _WAN_I2V),
-    "Wan2.2-TI2V": ("Wan-AI/Wan2.2-TI2V-5B-Diffusers", _WAN_TI2V),
-    "Wan2.1-VACE-14B": ("Wan-AI/Wan2.1-VACE-14B-diffusers", _WAN_VACE),
-    "Wan2.1-VACE-1.3B": ("Wan-AI/Wan2.1-VACE-1.3B-diffusers", _WAN_VACE),
-    "Z-Image": ("Tongyi-MAI/Z-Image", _defaults(1024, 1024, 50, 4.0)),
-    "Z-Image-Turbo": ("Tongyi-MAI/Z-Image-Turbo", _defaults(1024, 1024, 9, 0.0)),
-}
+"""What people who come from xDiT already type: its flags' nearest equivalents, and its names for settings."""
 
 # Flags that are accepted with this one value, which changes nothing.
 HARMLESS_VALUES = {

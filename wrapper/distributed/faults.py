@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from wrapper.compat import collectives_started
-from wrapper.distributed.heartbeats import BEAT_SECONDS, Heartbeats, Status
+from wrapper.distributed.heartbeats import BEAT_SECONDS, Heartbeats, Status, store_for_heartbeats
 from wrapper.errors import RankError
 
 GRACE_SECONDS = 3.0  # how long a rank that has failed waits to hear from the others
@@ -49,9 +49,7 @@ class FaultMonitor:
         self._failures: list[_Failure] = []
         self._is_cut = False
         self._lock, self._closed = threading.Lock(), threading.Event()
-        # A connection of its own: a store's client is locked while anyone waits in it.
-        store = dist.PrefixStore("dit-wrapper", cpu_group.get_group_store().clone())  # type: ignore[attr-defined]
-        self._heartbeats = Heartbeats(store, self._ranks, self._status)
+        self._heartbeats = Heartbeats(store_for_heartbeats(cpu_group), self._ranks, self._status)
         self._watchdog = threading.Thread(target=self._watch, name="dit-wrapper watchdog", daemon=True)
         self._watchdog.start()
         atexit.register(self.close)  # A thread that is within torch when Python ends would abort the process.

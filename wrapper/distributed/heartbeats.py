@@ -7,9 +7,11 @@ import json
 import os
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -31,8 +33,36 @@ class _Peer:
     heard_at: float
 
 
+class _Files:
+    """In place of a FileStore, which keeps every value that it was ever given, and would grow with each beat."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(exist_ok=True)
+
+    def set(self, key: str, value: str) -> None:
+        (draft := self._folder / f"{key}.new").write_text(value)
+        draft.replace(self._folder / key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all((self._folder / key).exists() for key in keys)
+
+    def multi_get(self, keys: list[str]) -> list[bytes]:
+        return [(self._folder / key).read_bytes() for key in keys]
+
+
+def store_for_heartbeats(group: dist.ProcessGroup) -> dist.Store | _Files:
+    store: Any = dist.PrefixStore("dit-wrapper", group.get_group_store())
+    base: Any = store
+    while isinstance(base, dist.PrefixStore):
+        base = base.underlying_store
+    if isinstance(base, dist.FileStore):  # The folder's name goes through the store, so that new groups get a new one.
+        return _Files(Path(f"{base.path}.{store.compare_set('folder', '', uuid.uuid4().hex).decode()}"))
+    return store.clone()  # A connection of its own: a store's client is locked while anyone waits in it.
+
+
 class Heartbeats:
-    def __init__(self, store: dist.Store, ranks: Sequence[int], own_status: Callable[[], Status]) -> None:
+    def __init__(self, store: dist.Store | _Files, ranks: Sequence[int], own_status: Callable[[], Status]) -> None:
         self._store, self._ranks, self._own_status = store, ranks, own_status
         self._key = str(dist.get_rank())
         self._identity = [os.getpid(), psutil.Process().create_time()]
@@ -78,7 +108,7 @@ class Heartbeats:
         return state == psutil.STATUS_ZOMBIE or (state == psutil.STATUS_STOPPED and is_silent)
 
     def _run(self) -> None:
-        with suppress(dist.DistError):  # The store's host has gone, which it may do when its own work is done.
+        with suppress(dist.DistError, OSError):  # The store's host has gone, which it may do when its own work is done.
             while not self._is_stopped:
                 self._post()
                 self._read()

@@ -12,14 +12,16 @@ import torch
 import torch.distributed as dist
 
 from wrapper.compat import release_xfusers_groups
-from wrapper.costs import EXCHANGES, Exchange
-from wrapper.degrees import Degrees, Workload
+from wrapper.costs import Exchange
+from wrapper.degrees import Degrees, Workload, check_settings
 from wrapper.distributed.cards import claim_device, refuse_shared_cards
 from wrapper.distributed.mesh import Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
-from wrapper.errors import StateError, UsageError
+from wrapper.errors import StateError
 
 _LONGEST_TIMEOUT = 365 * 24 * 3600
 _NCCL_MARGIN = timedelta(seconds=60)  # NCCL's own timeout ends the process, so ours has to come first.
+
+_meeting_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,8 @@ def initialize(
         degrees = workload.layouts(world_size)[0]
     else:
         degrees = Degrees.filling(world_size, *given)
-    if not timeout > 0:
-        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    check_settings(timeout, exchange)
     timeout = min(timeout, _LONGEST_TIMEOUT)  # The backends' clocks would overflow.
-    if exchange not in (None, *EXCHANGES):
-        raise UsageError(f'exchange must be "packed", "overlapped" or None, not {exchange!r}.')
     if is_initialized() and (current := current_mesh().degrees) != degrees:
         raise StateError(f"Already initialised with {current}. Call wrapper.shutdown() to change degrees.")
 
@@ -170,6 +169,17 @@ def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -
     )
 
 
+def meet_in_file(path: str) -> None:
+    """Have `initialize` find the other ranks through this file, and not through a socket."""
+    global _meeting_file
+    _meeting_file = path
+
+
+def meeting_store() -> dist.Store:
+    """torchrun's, before `initialize`."""
+    return _rendezvous(os.environ.get("MASTER_PORT"), dist.default_pg_timeout)[0]
+
+
 def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
     """torchrun's store outlives `shutdown`, and new groups would find the old ones' addresses in it."""
     store, rank, size = _rendezvous(os.environ.get("MASTER_PORT"), timeout)
@@ -179,6 +189,10 @@ def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
 
 @functools.lru_cache(1)  # Keeps the store up for ranks that come back before its host does.
 def _rendezvous(port: str | None, timeout: timedelta) -> tuple[dist.Store, int, int]:
+    if _meeting_file is not None:
+        store = dist.FileStore(_meeting_file)
+        store.set_timeout(timeout)
+        return store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return next(dist.rendezvous("env://", timeout=timeout))
 
 

@@ -6,7 +6,7 @@ from wrapper.runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
-MODELS = import_models("wrapper.flux.flux1", "wrapper.flux.chroma", "wrapper.flux.flux2")
+MODELS = import_models(*(f"{__package__}.{name}" for name in ("flux1", "chroma", "flux2")))
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:

@@ -1,6 +1,7 @@
 """Loading a pipeline straight into its parallel, sharded form."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ import diffusers
 import torch
 import transformers
 from diffusers import DiffusionPipeline, ModularPipeline
+from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
 from torch import nn
 
+from wrapper.compat import looping_blocks
 from wrapper.distributed.cards import own_device
 from wrapper.distributed.mesh import Mesh, current_mesh
 from wrapper.memory.checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
@@ -51,8 +54,7 @@ def load_pipeline(
     mesh = current_mesh()
     with mesh.collective_call():
         if is_modular(str(model), pipeline_class, revision):
-            modular_class = pipeline_class if issubclass(pipeline_class, ModularPipeline) else ModularPipeline
-            pipe = modular_class.from_pretrained(str(model), revision=revision)
+            pipe = ModularPipeline.from_pretrained(str(model), revision=revision)
             components |= _load_models(model_folders(pipe, components), dtype, mesh)
             load_other_components(pipe, components, dtype)
         else:
@@ -63,6 +65,30 @@ def load_pipeline(
             pipe = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **components)
         mesh.barrier()
     return shard_weights(divide(pipe), text_encoders=True)
+
+
+def load_stock_pipeline(
+    model: str, dtype: torch.dtype, pipeline_class: Any = DiffusionPipeline, variant: str | None = None, **components: Any
+) -> DiffusionPipeline | ModularPipeline:
+    """Whole and unwrapped, on the CPU."""
+    warnings.filterwarnings("ignore", "`torch_dtype`")  # The oldest diffusers that we support ignores `dtype`.
+    if not is_modular(model, pipeline_class):
+        return pipeline_class.from_pretrained(model, torch_dtype=dtype, variant=variant, **components)
+    pipe = ModularPipeline.from_pretrained(model)
+    load_other_components(pipe, components, dtype, **({"variant": variant} if variant else {}))
+    return pipe
+
+
+def hide_progress_bars(pipe: DiffusionPipeline | ModularPipeline | None = None) -> None:
+    """Those of the libraries, and of this pipeline. Every rank would show its own."""
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    if isinstance(pipe, ModularPipeline):  # Its own method reaches only the outermost blocks.
+        for block in looping_blocks(pipe):
+            if isinstance(block, LoopSequentialPipelineBlocks):
+                block.set_progress_bar_config(disable=True)
+    elif pipe is not None:
+        pipe.set_progress_bar_config(disable=True)
 
 
 def _load_models(sources: dict[str, tuple[type, Path]], dtype: torch.dtype, mesh: Mesh) -> dict[str, nn.Module]:

@@ -13,7 +13,7 @@ from torch import nn
 from wrapper.errors import CheckpointError
 
 
-def is_modular(model: str, pipeline_class: type = DiffusionPipeline, revision: str | None = None) -> bool:
+def is_modular(model: str, pipeline_class: Any = DiffusionPipeline, revision: str | None = None) -> bool:
     """Whether a modular pipeline is asked for, or is all that the checkpoint has."""
     if pipeline_class is not DiffusionPipeline:
         return issubclass(pipeline_class, ModularPipeline)

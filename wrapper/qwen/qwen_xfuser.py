@@ -6,7 +6,7 @@ from wrapper.runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
-MODELS = import_models("wrapper.qwen.qwen_image", "wrapper.qwen.qwen_image21")
+MODELS = import_models(f"{__package__}.qwen_image", f"{__package__}.qwen_image21")
 
 
 def parallelize_transformer(pipe: Pipeline) -> Pipeline:

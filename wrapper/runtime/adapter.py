@@ -124,6 +124,12 @@ def loop_settings(pipe: DiffusionPipeline) -> dict[str, object]:
     }
 
 
+def step_count(pipe: DiffusionPipeline) -> int:
+    """Of the call that is running. Image-to-image leaves out the scheduler's first steps."""
+    scheduler = vars(pipe)["scheduler"]
+    return len(scheduler.timesteps) - (getattr(scheduler, "begin_index", None) or 0)
+
+
 def is_guided(pipe: DiffusionPipeline, arguments: Mapping[str, Any]) -> bool:
     """Predict, by diffusers' conventions, whether the present step is guided. Being wrong costs only time."""
     if isinstance(pipe, ModularPipeline):

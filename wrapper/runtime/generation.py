@@ -22,6 +22,7 @@ from wrapper.runtime.guiders import Branches
 from wrapper.runtime.lockstep import Lockstep
 from wrapper.runtime.own_code import bypass_refusal
 from wrapper.runtime.steps import Steps
+from wrapper.runtime.watching import Step, current_watchers
 
 
 @dataclass(eq=False)
@@ -94,11 +95,15 @@ class Generation:
             self.guidance.end_step()
         if self.steps is not None:
             self.steps.advance()
-        if self.lockstep is None:
-            return scheduler.step(*args, **kwargs)
-        self.lockstep.before_scheduler_step(scheduler)
+        if self.lockstep is not None:
+            self.lockstep.before_scheduler_step(scheduler)
         output = scheduler.step(*args, **kwargs)
-        self.lockstep.after_scheduler_step(output)
+        if self.lockstep is not None:
+            self.lockstep.after_scheduler_step(output)
+        for watcher in current_watchers.get():
+            done = self.steps.index if self.steps else 0
+            total = max(done, adapter.step_count(self.pipe))
+            watcher(Step(done, total, self.mesh, scheduler, args[0] if args else kwargs.get("model_output"), output))
         return output
 
     def set_timesteps(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:

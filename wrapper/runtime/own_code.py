@@ -19,7 +19,7 @@ from wrapper.distributed.mesh import Mesh
 from wrapper.errors import DisagreementError, UnsupportedError
 from wrapper.runtime.hooks import Call, Hook, around
 
-_LIBRARIES = ("accelerate", "diffusers", "nunchaku", "peft", "torch", "transformers", "wrapper")
+_LIBRARIES = ("accelerate", "diffusers", "nunchaku", "peft", "torch", "transformers", __name__.partition(".")[0])
 _CACHE_REMEDY = (
     "To skip blocks, leave the forward as it is, and use wrapper.enable_cache(pipe, wrapper.FirstBlockCache())."
 )

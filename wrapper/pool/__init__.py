@@ -1,0 +1,1 @@
+"""Ranks that a plain process starts, feeds and restarts."""

@@ -1,0 +1,72 @@
+"""The tasks that a `Pool` gives its ranks. The caller only names these, so the heavy imports are within them."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+if TYPE_CHECKING:
+    from wrapper.pool.worker import Worker
+
+
+class GeneratorState(NamedTuple):
+    """A generator that names no card, since each rank has another."""
+
+    kind: str
+    state: Tensor
+
+
+class Call:
+    """One call of the pipeline. It returns the result, and the states that the call's generators end in."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Where no generator is given, torch.manual_seed in the caller still decides, and replicas still differ.
+        self.seed = int(torch.randint(2**62, (), device="cpu"))
+        generators = generators_in(args, kwargs)
+        self.states = [GeneratorState(item.device.type, item.get_state()) for item in generators]
+        self.arguments = tree_map_only(torch.Generator, lambda item: _Place(generators.index(item)), (args, kwargs))
+
+    def __call__(self, worker: "Worker") -> tuple[Any, list[Tensor]]:
+        from wrapper.runtime.pipeline import take_over_calls
+        from wrapper.runtime.watching import watching_steps
+
+        device, pipe = worker.world.device, worker.subject
+        generators = [torch.Generator(device if kind == "cuda" else kind).set_state(state) for kind, state in self.states]
+        arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
+        args, kwargs = tree_map_only(_Place, lambda place: generators[place.index], arguments)
+        torch.manual_seed(self.seed)
+        take_over_calls(pipe)  # On one rank nothing else has, and `apply` may have restored it.
+        with watching_steps(worker.after_step):
+            return pipe(*args, **kwargs), [generator.get_state() for generator in generators]
+
+
+class _Place:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def generators_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Generator]:
+    return list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)))
+
+
+def load(source: str | Callable[[], Any], dtype: torch.dtype, worker: "Worker") -> None:
+    from wrapper.compat import is_offloaded
+    from wrapper.distributed.mesh import current_mesh
+    from wrapper.families import parallelize
+    from wrapper.memory.loading import hide_progress_bars, load_stock_pipeline
+    from wrapper.runtime.adapter import check_is_pipeline, models_of
+
+    hide_progress_bars()
+    pipe = source() if callable(source) else load_stock_pipeline(source, dtype)
+    check_is_pipeline(pipe)
+    if not any(map(is_offloaded, models_of(pipe).values())):
+        pipe.to(worker.world.device)
+    hide_progress_bars(pipe)
+    worker.subject = parallelize(pipe) if current_mesh().size > 1 else pipe
+
+
+def apply(function: Callable[[Any], object], worker: "Worker") -> object:
+    result = function(worker.subject)
+    return None if result is worker.subject else result  # Most of our functions return the pipeline, with its weights.

@@ -1,0 +1,205 @@
+"""The thread that deals a pool's tasks to its ranks, and starts the ranks again when they are lost or out of step."""
+
+import logging
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from operator import methodcaller
+from typing import Any
+
+from wrapper.degrees import Degrees
+from wrapper.errors import RankError, StateError
+from wrapper.pool import wire
+from wrapper.pool.launch import Nodes
+from wrapper.pool.ranks import Ranks
+from wrapper.pool.tasks import Failure, Task, error_from, message_for
+from wrapper.pool.wire import Kind
+
+_logger = logging.getLogger("wrapper")
+_LAST_ANSWER_SECONDS = 10.0  # how long a failed task's other ranks are waited for, once they cannot be used again
+
+
+@dataclass(eq=False)
+class _Run:
+    task: Task
+    ranks: range
+    waiting: set[int]
+    result: wire.Parts = ()
+    failures: list[Failure] = field(default_factory=list)
+    deadline: float = float("inf")
+    knows_of_cancellation: bool = False
+
+
+class Dispatcher:
+    """Any thread may call its public methods. Tasks start in the order in which they came."""
+
+    def __init__(
+        self, degrees: Degrees, settings: dict[str, Any], load: Callable[[Any], object], nodes: Nodes | None = None
+    ) -> None:
+        """`settings` are `initialize`'s other arguments, and `load` is the first task."""
+        self.degrees, self._nodes = degrees, nodes
+        self.is_ready = False
+        self.restarts = 0
+        self._history = [message_for(methodcaller("initialize", asdict(degrees) | settings)), message_for(load)]
+        self._queue: deque[Task] = deque()
+        self._runs: list[_Run] = []
+        self._is_broken = self._is_closed = False
+        self._lock = threading.Condition()
+        self._bell, self._rope = socket.socketpair()
+        self._rope.setblocking(False)
+        self._thread = threading.Thread(target=self._keep_ranks, name="dit-wrapper pool", daemon=True)
+        self._thread.start()
+
+    def submit(self, task: Task) -> Task:
+        with self._lock:
+            if self._is_closed:
+                raise StateError("This pool is closed. Make another.")
+            self._queue.append(task)
+            self._ring()
+        return task
+
+    def when_ready(self) -> Task:
+        """Its future fails with the reason if the ranks cannot start."""
+        return self.submit(Task(message_for(_nothing)))
+
+    def cancel(self, task: Task) -> None:
+        """A call that has begun stops after its present step."""
+        with self._lock:
+            task.is_cancelled = True
+            if task in self._queue:
+                self._queue.remove(task)
+            self._ring()
+        task.future.cancel()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._ring()
+        if threading.current_thread() is not self._thread:  # The garbage collector may call this anywhere.
+            self._thread.join()
+
+    def _ring(self) -> None:
+        self._lock.notify()
+        with suppress(OSError):
+            self._rope.send(b"!")
+
+    def _keep_ranks(self) -> None:
+        while not self._is_closed:
+            ranks, self._is_broken, error = Ranks(self.degrees.ranks, self._nodes, self._bell), False, None
+            try:
+                self._start(ranks)
+                self._serve(ranks)
+            except Exception as caught:
+                error = caught
+            self.is_ready = False
+            ranks.close(gently=error is None and not (self._is_broken or self._runs))
+            if error is not None:
+                self._fail_all(error)
+                with self._lock:  # Trying again at once would fail again. The next task may have more luck.
+                    self._lock.wait_for(lambda: self._queue or self._is_closed)
+            self.restarts += not self._is_closed
+        self._fail_all(StateError("The pool was closed before this call had ended."))
+        self._bell.close()
+        self._rope.close()
+
+    def _start(self, ranks: Ranks) -> None:
+        ranks.start(lambda: not self._is_closed)
+        for message in self._history:
+            task = Task(message)
+            if not self._is_closed:
+                self._begin(task, range(ranks.count), ranks)
+            while self._runs and not self._is_closed:
+                self._listen(ranks)
+            if task.future.done():
+                task.future.result()
+        self.is_ready = True
+
+    def _serve(self, ranks: Ranks) -> None:
+        """Once ranks are lost, the other replicas may still finish what they have."""
+        while not self._is_closed and (self._runs or not self._is_broken):
+            if not self._is_broken:
+                self._deal(ranks)
+            self._listen(ranks)
+
+    def _deal(self, ranks: Ranks) -> None:
+        size = ranks.count // self.degrees.data_parallel_degree
+        while True:
+            busy = {rank for run in self._runs for rank in run.ranks}
+            free = [range(first, first + size) for first in range(0, ranks.count, size) if first not in busy]
+            with self._lock:
+                if not (self._queue and free) or (self._queue[0].is_for_all and busy):
+                    return
+                task = self._queue.popleft()
+            if task.future.set_running_or_notify_cancel():
+                self._begin(task, range(ranks.count) if task.is_for_all else free[0], ranks)
+
+    def _begin(self, task: Task, members: range, ranks: Ranks) -> None:
+        self._runs.append(_Run(task, members, set(members)))
+        for rank in members:
+            ranks.send(rank, Kind.TASK, task.message)
+
+    def _listen(self, ranks: Ranks) -> None:
+        for rank, kind, content in ranks.receive():
+            if kind is None:
+                self._break(content)
+            for run in (run for run in self._runs if rank in run.waiting or (kind is None and rank in run.ranks)):
+                self._note(run, rank, kind, content)
+        for run in self._runs[:]:
+            if not run.waiting or time.monotonic() > run.deadline:
+                self._finish(run)
+            elif run.task.is_cancelled and not run.knows_of_cancellation:
+                run.knows_of_cancellation = True
+                for rank in run.waiting:
+                    ranks.send(rank, Kind.CANCEL)
+
+    def _note(self, run: _Run, rank: int, kind: Kind | None, content: Any) -> None:
+        if kind is Kind.EVENT:
+            return run.task.on_event(wire.unpack(content))
+        run.waiting.discard(rank)
+        if kind is None:
+            error = RankError(f"{content} The pool starts the ranks again, and the next call will work.")
+            run.failures.insert(0, Failure(rank, error, "", is_in_step=False))
+            run.deadline = 0
+        elif kind is Kind.FAILURE:
+            run.failures.append(failure := wire.unpack(content))
+            if not failure.is_in_step:
+                run.deadline = min(run.deadline, time.monotonic() + _LAST_ANSWER_SECONDS)
+        elif rank == run.ranks.start:
+            run.result = content
+
+    def _finish(self, run: _Run) -> None:
+        self._runs.remove(run)
+        if run.failures:
+            error = error_from(run.failures)
+            has_parted = run.task.is_for_all and len(run.failures) < len(run.ranks)
+            if has_parted or not all(failure.is_in_step for failure in run.failures):
+                self._break(f"The ranks are out of step after {type(error).__name__}.")
+            return run.task.future.set_exception(error)
+        if run.task.is_for_all:
+            self._history.append(run.task.message)
+        try:
+            result = wire.unpack(run.result)
+        except Exception as error:
+            run.task.future.set_exception(error)
+        else:
+            run.task.future.set_result(result)
+
+    def _break(self, reason: str) -> None:
+        if self.is_ready:
+            _logger.warning("%s Starting the ranks again.", reason)
+        self._is_broken, self.is_ready = True, False
+
+    def _fail_all(self, error: Exception) -> None:
+        with self._lock:
+            running, waiting = [run.task for run in self._runs], list(self._queue)
+            self._runs, self._queue = [], deque()
+        for task in running + [task for task in waiting if task.future.set_running_or_notify_cancel()]:
+            task.future.set_exception(error)
+
+
+def _nothing(worker: object) -> None:
+    pass

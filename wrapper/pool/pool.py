@@ -1,0 +1,177 @@
+"""A pipeline on several cards, for a process that is not a rank."""
+
+import os
+import queue
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from wrapper.aliases import resolve_model
+from wrapper.costs import Exchange
+from wrapper.degrees import Degrees, Workload, check_settings
+from wrapper.errors import ArgumentTypeError, UsageError
+from wrapper.pool import calls
+from wrapper.pool.dispatcher import Dispatcher
+from wrapper.pool.tasks import Progress, Task, message_for
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Pool:
+    """Starts ranks, loads a pipeline on them, and is called as that pipeline is. It needs no torchrun.
+
+    It returns when the pipeline is loaded. Threads may share it. If a rank dies or the ranks fall out of step, the
+    call that was running raises, and the pool starts them again.
+
+    Args:
+        model: A hub id, a folder, one of the command's aliases, or a function that returns a pipeline.
+        dtype: Of the weights, unless `model` is a function.
+        ulysses_degree: As in `initialize`, like the rest. There are as many ranks as the degrees multiply to or, with
+            no degree, as there are cards.
+
+    Raises:
+        UsageError: `model` is none of these, or the degrees make no sense.
+        Exception: Whatever a rank raises while it loads.
+
+    Example:
+        >>> with wrapper.Pool("black-forest-labs/FLUX.1-dev", ulysses_degree=4) as pipe:
+        ...     image = pipe("A fox in the snow").images[0]
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Callable[[], Any],
+        *,
+        dtype: torch.dtype = torch.bfloat16,
+        ulysses_degree: int | None = None,
+        ring_degree: int | None = None,
+        cfg_degree: int | None = None,
+        data_parallel_degree: int | None = None,
+        workload: Workload | None = None,
+        timeout: float = 600,
+        exchange: Exchange | None = None,
+    ) -> None:
+        if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+            raise UsageError("This process is a rank already. Use wrapper.parallelize(pipe), or leave out torchrun.")
+        check_settings(timeout, exchange)
+        degrees = _degrees((ulysses_degree, ring_degree, cfg_degree, data_parallel_degree), workload)
+        load = partial(calls.load, _source(model), dtype)
+        self._bar_settings: dict[str, Any] = {}
+        self._dispatcher = Dispatcher(degrees, {"timeout": timeout, "exchange": exchange}, load)
+        self._close = weakref.finalize(self, self._dispatcher.close)
+        try:
+            self._dispatcher.when_ready().future.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The pipeline's result, with any tensor on the CPU. Ctrl-C cancels the call at its next step.
+
+        A callback runs on each rank. A rank's error is raised here, with its traceback as the cause.
+        """
+        return self._call_all([(args, kwargs)])[0]
+
+    def map(self, calls: Iterable[Mapping[str, Any] | str]) -> list[Any]:
+        """The results of several calls, in order. Each goes to the next data-parallel replica that is free.
+
+        Args:
+            calls: For each, its arguments by name, or a prompt. If one fails, the others are cancelled.
+
+        Raises:
+            ArgumentTypeError: One is neither.
+            UsageError: Two share a generator, so that their noise would depend on their order.
+        """
+        items = [calls] if isinstance(calls, str | Mapping) else list(calls)
+        if isinstance(calls, str | Mapping) or not all(isinstance(item, str | Mapping) for item in items):
+            raise ArgumentTypeError('map takes a list of prompts, or of dictionaries such as {"prompt": "A fox"}.')
+        return self._call_all([((), {"prompt": item} if isinstance(item, str) else dict(item)) for item in items])
+
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        """Run `function(pipe)` on every rank, once the earlier calls have ended, and again after each restart.
+
+        Returns:
+            The first rank's result, or None if that is the pipeline.
+
+        Example:
+            >>> pool.apply(lambda pipe: pipe.load_lora_weights("style.safetensors"))
+        """
+        task = self._dispatcher.submit(Task(message_for(partial(calls.apply, function)), is_for_all=True))
+        try:
+            return task.future.result()
+        finally:
+            self._dispatcher.cancel(task)
+
+    def set_progress_bar_config(self, **settings: Any) -> None:
+        """tqdm's arguments for the bar that a call shows, such as `disable=True`."""
+        self._bar_settings = settings
+
+    def close(self) -> None:
+        """End the ranks. It also happens at the end of a `with`, and when the pool or the process is gone."""
+        self._close()
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call_all(self, arguments: list[_Arguments]) -> list[Any]:
+        generators = [calls.generators_in(*item) for item in arguments]
+        if len({generator for own in generators for generator in own}) < sum(map(len, generators)):
+            raise UsageError("Several calls share a generator, but they run side by side. Give each its own.")
+        news: queue.SimpleQueue[tuple[int, Progress | None]] = queue.SimpleQueue()
+
+        def report(index: int, event: object) -> None:
+            news.put((index, event if isinstance(event, Progress) else None))
+
+        messages = [message_for(calls.Call(*item)) for item in arguments]
+        tasks = [Task(message, on_event=partial(report, index)) for index, message in enumerate(messages)]
+        try:
+            for task in tasks:
+                self._dispatcher.submit(task).future.add_done_callback(task.on_event)
+            self._follow(tasks, news)
+        finally:
+            for task in tasks:
+                self._dispatcher.cancel(task)
+        for task, own in zip(tasks, generators, strict=True):
+            for generator, state in zip(own, task.future.result()[1], strict=True):
+                generator.set_state(state)
+        return [task.future.result()[0] for task in tasks]
+
+    def _follow(self, tasks: list[Task], news: queue.SimpleQueue[tuple[int, Progress | None]]) -> None:
+        """Show one call's steps, or how many of several have ended. A notebook needs that on the caller's thread."""
+        is_alone, left = len(tasks) == 1, len(tasks)
+        with tqdm(total=None if is_alone else left, **self._bar_settings) as bar:
+            while left:
+                index, progress = news.get()
+                if progress is None:
+                    tasks[index].future.result()  # It raises the call's error.
+                    left -= 1
+                    bar.update(not is_alone)
+                elif is_alone:
+                    bar.total = progress.total
+                    bar.update(progress.done - bar.n)
+
+
+def _degrees(given: tuple[int | None, ...], workload: Workload | None) -> Degrees:
+    if any(degree is not None for degree in given):
+        return Degrees(*(1 if degree is None else degree for degree in given))
+    cards = torch.cuda.device_count() or 1  # This asks the driver's management library, and opens no card.
+    return Degrees(cards) if workload is None else workload.layouts(cards)[0]
+
+
+def _source(model: object) -> str | Callable[[], Any]:
+    if isinstance(model, str | os.PathLike):
+        name = resolve_model(os.fspath(model))[0]
+        return os.path.abspath(name) if os.path.isdir(name) else name  # A restart may come after a change of folder.
+    if not callable(model) or hasattr(model, "components"):
+        raise ArgumentTypeError(
+            f"A pool takes a hub id, a folder, or a function that loads a pipeline, not a {type(model).__name__}. "
+            "Each rank loads its own."
+        )
+    return model

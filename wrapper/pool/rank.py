@@ -1,0 +1,18 @@
+"""The program of a pool's rank. It waits on a socket and not in a collective, so it may idle for any time."""
+
+import json
+import os
+import sys
+from typing import NoReturn
+
+from wrapper.pool.launch import INVITATION_VARIABLE
+from wrapper.processes import end_with_the_parent
+
+
+def main() -> NoReturn:
+    end_with_the_parent()  # Before the imports, which take seconds.
+    from wrapper.pool.worker import Worker
+
+    Worker(json.loads(os.environ.pop(INVITATION_VARIABLE))).serve()
+    sys.stdout.flush()
+    os._exit(0)  # Python would take seconds to free the models one by one.

@@ -1,0 +1,125 @@
+"""A rank's side of the pool: it runs tasks, one at a time, and says how each has ended."""
+
+import gc
+import json
+import os
+import queue
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+
+from wrapper.distributed.mesh import current_mesh, is_initialized
+from wrapper.distributed.world import World, initialize, meet_in_file, meeting_store, shutdown
+from wrapper.errors import RankError
+from wrapper.pool import wire
+from wrapper.pool.tasks import Failure, Progress
+from wrapper.pool.wire import Kind
+from wrapper.runtime.watching import Step
+
+
+class _Cancelled(BaseException):
+    """Like KeyboardInterrupt, it passes by the pipelines' own handlers."""
+
+
+class Worker:
+    """Each task is a function of this."""
+
+    world: World
+    subject: Any  # what the first task has loaded, such as a pipeline
+
+    def __init__(self, invitation: dict[str, Any] | None) -> None:
+        self._rank = int(os.environ["RANK"])
+        self._connection = _connect(invitation, self._rank)
+        self._tasks: queue.SimpleQueue[tuple[wire.Parts, threading.Event] | None] = queue.SimpleQueue()
+        self._cancelled = threading.Event()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def initialize(self, settings: dict[str, Any]) -> None:
+        self.world = initialize(**settings)
+
+    def tell(self, event: object) -> None:
+        """Hand something to the task's caller while it runs. Only a replica's first rank is heard."""
+        if self.world.should_save:
+            wire.send(self._connection, Kind.EVENT, wire.pack(event))
+
+    def after_step(self, step: Step) -> None:
+        """A watcher. A cancellation reaches each rank at another moment, and all must stop at the same step."""
+        if any(step.mesh.all_gather_number(self._cancelled.is_set())):
+            raise _Cancelled
+        self.tell(Progress(step.done, step.total))
+
+    def serve(self) -> None:
+        while task := self._tasks.get():
+            parts, self._cancelled = task
+            kind, answer = self._run(parts)
+            if kind is Kind.FAILURE:  # Its frames held tensors. After running out of memory, that room is needed.
+                gc.collect()
+                torch.cuda.empty_cache()
+            wire.send(self._connection, kind, answer)
+            del task, parts, answer
+        shutdown()
+
+    def _run(self, parts: wire.Parts) -> tuple[Kind, wire.Parts]:
+        mesh = current_mesh() if is_initialized() else None
+        try:
+            with nullcontext() if mesh is None else mesh.collective_call():
+                function: Callable[[Worker], object] = wire.unpack(parts)
+                result = function(self)
+            return Kind.RESULT, wire.pack(result if self.world.should_save else None)
+        except BaseException as error:
+            is_in_step = mesh is not None and not (mesh.monitor and mesh.monitor.fault) and _card_works()
+            kept = None if isinstance(error, _Cancelled) else _portable(error)
+            return Kind.FAILURE, wire.pack(Failure(self._rank, kept, traceback.format_exc(), is_in_step))
+
+    def _listen(self) -> None:
+        cancelled = threading.Event()
+        while True:
+            try:
+                kind, parts = wire.receive(self._connection)
+            except OSError:
+                os._exit(1)  # The pool has gone, and may be on another node.
+            if kind is Kind.STOP:
+                return self._tasks.put(None)
+            if kind is Kind.CANCEL:
+                cancelled.set()
+            else:
+                self._tasks.put((parts, cancelled := threading.Event()))
+
+
+def _connect(invitation: dict[str, Any] | None, rank: int) -> socket.socket:
+    if invitation is not None and "folder" in invitation:
+        meet_in_file(os.path.join(invitation["folder"], "store"))
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(invitation["address"])
+    else:  # Only the first node has been told where the pool is.
+        store = meeting_store()
+        if rank == 0:
+            store.set("dit-wrapper/pool", json.dumps(invitation))
+        invitation = json.loads(store.get("dit-wrapper/pool"))
+        connection = socket.create_connection(tuple(invitation["address"]))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.sendall(bytes.fromhex(invitation["token"]) + rank.to_bytes(4, "big"))
+    return connection
+
+
+def _card_works() -> bool:
+    """After a device-side assertion or an illegal access, every further call in this process would fail."""
+    with suppress(RuntimeError):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return True
+    return False
+
+
+def _portable(error: BaseException) -> Exception:
+    """One that can be raised in the caller: some cannot be pickled, and SystemExit would end the caller too."""
+    with suppress(Exception):
+        if isinstance(error, Exception):
+            return wire.unpack(wire.pack(error, copy=True))
+    return RankError(f"{type(error).__name__}: {error}")
