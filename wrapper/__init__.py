@@ -3,15 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from wrapper import _cpu_xfuser
+from . import _cpu_xfuser
 
 if TYPE_CHECKING:
-    from wrapper.cache.feature import cache_summary, disable_cache, enable_cache
-    from wrapper.cache.settings import BlockPrune, DBCache, FirstBlockCache, TaylorSeer
-    from wrapper.checker.check import check_plan
-    from wrapper.degrees import Workload
-    from wrapper.distributed.world import World, initialize, shutdown
-    from wrapper.errors import (
+    from .cache.feature import cache_summary, disable_cache, enable_cache
+    from .cache.settings import BlockPrune, DBCache, FirstBlockCache, TaylorSeer
+    from .checker.check import check_plan
+    from .degrees import Workload
+    from .distributed.world import World, initialize, shutdown
+    from .errors import (
         ArgumentTypeError,
         CheckpointError,
         DisagreementError,
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
         UsageError,
         WrapperError,
     )
-    from wrapper.families import parallelize, parallelize_model, register_plan
-    from wrapper.memory.loading import load_pipeline
-    from wrapper.memory.sharding import shard_weights
-    from wrapper.memory.vae import parallelize_vae
-    from wrapper.plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
-    from wrapper.pool.pool import Pool
-    from wrapper.runtime.description import describe
-    from wrapper.runtime.division import disable_fp8_transfers, enable_fp8_transfers
-    from wrapper.runtime.pipeline import restore
+    from .families import parallelize, parallelize_model, register_plan
+    from .memory.loading import load_pipeline
+    from .memory.sharding import shard_weights
+    from .memory.vae import parallelize_vae
+    from .plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+    from .pool.pool import Pool
+    from .runtime.description import describe
+    from .runtime.division import disable_fp8_transfers, enable_fp8_transfers
+    from .runtime.pipeline import restore
 
 __all__ = [
     "LOCAL", "ArgumentTypeError", "Attend", "Batched", "BlockPrune", "Blocks", "CheckpointError", "DBCache",

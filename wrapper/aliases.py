@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from wrapper.errors import UsageError
+from .errors import UsageError
 
 
 def _defaults(height: int | None, width: int | None, steps: int, guidance: float, **more: Any) -> dict[str, Any]:
@@ -52,5 +52,7 @@ def resolve_model(name: str) -> tuple[str, dict[str, Any]]:
         if name.lower() in (alias.lower(), hub_id.lower()):
             return hub_id, defaults
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise UsageError(f"The model {name} is not a folder, a hub id such as owner/name, or one of {', '.join(MODELS)}.")
+        raise UsageError(
+            f"The model {name} is not a folder, a hub id such as owner/name, or one of {', '.join(MODELS)}."
+        )
     return name, {}

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from math import gcd, prod
 
-from wrapper.costs import EXCHANGES
-from wrapper.errors import UsageError
+from .costs import EXCHANGES
+from .errors import UsageError
 
 # With fewer tokens than this on a rank, a GPU waits for transfers and kernel launches more than it computes.
 FEWEST_TOKENS_PER_RANK = 256

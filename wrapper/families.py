@@ -4,12 +4,12 @@ from typing import TypeVar
 
 from torch import nn
 
-from wrapper.compat import uncompiled
-from wrapper.errors import ArgumentTypeError
-from wrapper.plans.language import Plan
-from wrapper.plans.registry import check_pipelines_exist, import_models, register_plan
-from wrapper.runtime.division import divide, divide_model
-from wrapper.runtime.pipeline import Pipeline
+from .compat import uncompiled
+from .errors import ArgumentTypeError
+from .plans.language import Plan
+from .plans.registry import check_pipelines_exist, import_models, register_plan
+from .runtime.division import divide, divide_model
+from .runtime.pipeline import Pipeline
 
 __all__ = ["parallelize", "parallelize_model", "register_plan"]
 

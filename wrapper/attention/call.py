@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from wrapper.attention import kernels
-from wrapper.attention.operator import compiled_attention
-from wrapper.attention.overlapped import OverlappedAttention
-from wrapper.attention.packed import attend_packed
-from wrapper.attention.parallel import parallel_attention
-from wrapper.attention.schedule import make_schedule
-from wrapper.compat import function_modes
-from wrapper.distributed.collectives import needs_gradient
-from wrapper.distributed.layout import Layout
-from wrapper.distributed.segments import Tokens
-from wrapper.errors import UnsupportedError
-from wrapper.reports import note_fallback
+from ..compat import function_modes
+from ..distributed.collectives import needs_gradient
+from ..distributed.layout import Layout
+from ..distributed.segments import Tokens
+from ..errors import UnsupportedError
+from ..reports import note_fallback
+from . import kernels
+from .operator import compiled_attention
+from .overlapped import OverlappedAttention
+from .packed import attend_packed
+from .parallel import parallel_attention
+from .schedule import make_schedule
 
 
 @dataclass

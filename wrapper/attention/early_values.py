@@ -6,13 +6,13 @@ import torch
 from diffusers.models.attention_processor import Attention
 from torch import Tensor
 
-from wrapper.attention.overlapped import OverlappedAttention
-from wrapper.attention.parallel import required_exchange
-from wrapper.attention.schedule import choose_schedule
-from wrapper.compat import function_modes
-from wrapper.distributed.layout import Layout
-from wrapper.distributed.segments import join
-from wrapper.reports import note_exchange, note_fallback
+from ..compat import function_modes
+from ..distributed.layout import Layout
+from ..distributed.segments import join
+from ..reports import note_exchange, note_fallback
+from .overlapped import OverlappedAttention
+from .parallel import required_exchange
+from .schedule import choose_schedule
 
 
 def send_values_early(

@@ -5,7 +5,7 @@ What travels has its tokens first, so that what arrives from several ranks is jo
 
 from torch import Tensor
 
-from wrapper.attention.schedule import Round
+from .schedule import Round
 
 
 def to_blocks(tensor: Tensor, round_: Round) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
-from wrapper.compat import active_attention_backend
-from wrapper.reports import note_fallback
+from ..compat import active_attention_backend
+from ..reports import note_fallback
 
 # Attention over some of the keys: the output, and the log-sum-exp (batch, queries, heads, 1) that `merge` needs.
 PartialAttention = tuple[Tensor, Tensor]

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from wrapper.distributed.collectives import Group, all_gather
-from wrapper.distributed.segments import Segment, Tokens, join
-from wrapper.errors import UnsupportedError
+from ..distributed.collectives import Group, all_gather
+from ..distributed.segments import Segment, Tokens, join
+from ..errors import UnsupportedError
 
 _Runs = list[tuple[int, int]]  # of consecutive tokens, each with its start and size
 

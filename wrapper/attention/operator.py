@@ -7,8 +7,8 @@ in eager mode, and the graph does not grow with the number of ranks.
 import torch
 from torch import Tensor
 
-from wrapper.attention.parallel import parallel_attention
-from wrapper.distributed.mesh import mesh_in_use
+from ..distributed.mesh import mesh_in_use
+from .parallel import parallel_attention
 
 # Not `custom_op`, whose Python layers for autograd and aliasing would run in every block.
 _library = torch.library.Library("dit_wrapper", "DEF")

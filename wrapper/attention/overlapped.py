@@ -6,12 +6,12 @@ from row to row. Everything is sent as early as possible and waited for as late 
 
 from torch import Tensor
 
-from wrapper.attention import fp8, kernels
-from wrapper.attention.heads import for_each_team, from_blocks, to_blocks
-from wrapper.attention.masks import cut_mask
-from wrapper.attention.schedule import QueryBatch, RingStep, Round, Schedule
-from wrapper.distributed.collectives import Transfer
-from wrapper.distributed.segments import join
+from ..distributed.collectives import Transfer
+from ..distributed.segments import join
+from . import fp8, kernels
+from .heads import for_each_team, from_blocks, to_blocks
+from .masks import cut_mask
+from .schedule import QueryBatch, RingStep, Round, Schedule
 
 
 class OverlappedAttention:

@@ -7,11 +7,11 @@ the user's backend. Nothing is merged by log-sum-exp, which has no gradient, so 
 import torch
 from torch import Tensor
 
-from wrapper.attention import kernels
-from wrapper.attention.heads import for_each_team, from_blocks, to_blocks
-from wrapper.attention.masks import cut_mask
-from wrapper.attention.schedule import Round, Schedule
-from wrapper.distributed.segments import join
+from ..distributed.segments import join
+from . import kernels
+from .heads import for_each_team, from_blocks, to_blocks
+from .masks import cut_mask
+from .schedule import Round, Schedule
 
 
 def attend_packed(

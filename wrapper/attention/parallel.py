@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from wrapper.attention.overlapped import OverlappedAttention
-from wrapper.attention.packed import attend_packed
-from wrapper.attention.schedule import choose_schedule
-from wrapper.costs import Exchange
-from wrapper.distributed.collectives import needs_gradient
-from wrapper.distributed.mesh import Grid
-from wrapper.reports import note_exchange, note_fallback
+from ..costs import Exchange
+from ..distributed.collectives import needs_gradient
+from ..distributed.mesh import Grid
+from ..reports import note_exchange, note_fallback
+from .overlapped import OverlappedAttention
+from .packed import attend_packed
+from .schedule import choose_schedule
 
 
 def parallel_attention(

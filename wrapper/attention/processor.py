@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wrapper.attention.call import AttentionCall
-from wrapper.attention.early_values import send_values_early
-from wrapper.attention.overlapped import OverlappedAttention
-from wrapper.attention.redirect import receiver
-from wrapper.distributed.layout import Layout
-from wrapper.errors import UnsupportedError
+from ..distributed.layout import Layout
+from ..errors import UnsupportedError
+from .call import AttentionCall
+from .early_values import send_values_early
+from .overlapped import OverlappedAttention
+from .redirect import receiver
 
 AttentionRule = Callable[[AttentionCall], Tensor]
 Processor = Callable[..., Any]

@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import handle_torch_function
 
-from wrapper.compat import function_modes
+from ..compat import function_modes
 
 Site = tuple[dict[str, Any], str, Callable[..., Tensor]]  # a namespace, a name in it, and its stand-in
 # Takes query, key, value, mask, scale, backend, the call as it was written, and any option that we cannot divide.

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 
-from wrapper.attention.masks import MaskOrder
-from wrapper.costs import MOST_ROUNDS, Exchange
-from wrapper.degrees import vectors_sent
-from wrapper.distributed.collectives import STAY, Group, Route
-from wrapper.distributed.mesh import Grid
-from wrapper.distributed.segments import Tokens, share
+from ..costs import MOST_ROUNDS, Exchange
+from ..degrees import vectors_sent
+from ..distributed.collectives import STAY, Group, Route
+from ..distributed.mesh import Grid
+from ..distributed.segments import Tokens, share
+from .masks import MaskOrder
 
 
 @dataclass(frozen=True)

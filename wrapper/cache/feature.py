@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from wrapper.cache.settings import Cache
-from wrapper.cache.skipping import Skipping
-from wrapper.distributed.mesh import Mesh
-from wrapper.errors import ArgumentTypeError, UnsupportedError, UsageError
-from wrapper.plans.language import Blocks
-from wrapper.plans.paths import find
-from wrapper.plans.validation import validate_blocks
-from wrapper.runtime.adapter import refuse_whole_compilation, required_denoisers
-from wrapper.runtime.division import plan_of
-from wrapper.runtime.features import Feature, feature_of
-from wrapper.runtime.forward import Forward
-from wrapper.runtime.hooks import attached
-from wrapper.runtime.model import ParallelModel
-from wrapper.runtime.pipeline import Pipeline, add_feature, remove_feature
+from ..distributed.mesh import Mesh
+from ..errors import ArgumentTypeError, UnsupportedError, UsageError
+from ..plans.language import Blocks
+from ..plans.paths import find
+from ..plans.validation import validate_blocks
+from ..runtime.adapter import refuse_whole_compilation, required_denoisers
+from ..runtime.division import plan_of
+from ..runtime.features import Feature, feature_of
+from ..runtime.forward import Forward
+from ..runtime.hooks import attached
+from ..runtime.model import ParallelModel
+from ..runtime.pipeline import Pipeline, add_feature, remove_feature
+from .settings import Cache
+from .skipping import Skipping
 
 
 @dataclass(frozen=True)

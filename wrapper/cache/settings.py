@@ -7,7 +7,7 @@ a schedule. A threshold of 0 never skips.
 from dataclasses import dataclass, fields
 from math import isfinite
 
-from wrapper.errors import UsageError
+from ..errors import UsageError
 
 
 @dataclass(frozen=True)

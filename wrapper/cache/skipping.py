@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wrapper.cache.settings import Policy
-from wrapper.cache.span import Span, Tensors
-from wrapper.compat import diffusers_hooks
-from wrapper.distributed.collectives import Group, all_gather
-from wrapper.distributed.layout import History
-from wrapper.errors import PlanError
-from wrapper.plans.language import Arguments, Blocks
-from wrapper.plans.paths import positional_names
-from wrapper.runtime.forward import Forward
-from wrapper.runtime.hooks import Call, Hook, around
-from wrapper.runtime.model import bind
+from ..compat import diffusers_hooks
+from ..distributed.collectives import Group, all_gather
+from ..distributed.layout import History
+from ..errors import PlanError
+from ..plans.language import Arguments, Blocks
+from ..plans.paths import positional_names
+from ..runtime.forward import Forward
+from ..runtime.hooks import Call, Hook, around
+from ..runtime.model import bind
+from .settings import Policy
+from .span import Span, Tensors
 
 
 class Skipping:

@@ -6,7 +6,7 @@ from math import factorial
 
 from torch import Tensor
 
-from wrapper.cache.settings import Policy
+from .settings import Policy
 
 Tensors = dict[Hashable, Tensor]
 

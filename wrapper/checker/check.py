@@ -10,19 +10,19 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
-from wrapper.checker.trial import TOLERANCE, Trial, distance
-from wrapper.compat import is_offloaded, tree_map_only, uncompiled
-from wrapper.costs import Exchange
-from wrapper.degrees import Degrees
-from wrapper.errors import PlanError, UnsupportedError, UsageError, WrapperError
-from wrapper.families import check_is_plan
-from wrapper.plans.language import LOCAL, Arguments, Plan
-from wrapper.plans.paths import find
-from wrapper.plans.validation import validate_plan
-from wrapper.runtime.adapter import required_denoisers
-from wrapper.runtime.division import plan_of
-from wrapper.runtime.model import ParallelModel, bind
-from wrapper.runtime.pipeline import restore
+from ..compat import is_offloaded, tree_map_only, uncompiled
+from ..costs import Exchange
+from ..degrees import Degrees
+from ..errors import PlanError, UnsupportedError, UsageError, WrapperError
+from ..families import check_is_plan
+from ..plans.language import LOCAL, Arguments, Plan
+from ..plans.paths import find
+from ..plans.validation import validate_plan
+from ..runtime.adapter import required_denoisers
+from ..runtime.division import plan_of
+from ..runtime.model import ParallelModel, bind
+from ..runtime.pipeline import restore
+from .trial import TOLERANCE, Trial, distance
 
 # No size divides by all of these.
 _LAYOUTS: list[tuple[Degrees, Exchange]] = [

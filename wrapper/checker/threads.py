@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from wrapper.costs import Exchange
-from wrapper.degrees import Degrees
-from wrapper.distributed.collectives import STAY, Group, Route, Transfer
-from wrapper.distributed.mesh import Grid, Mesh
-from wrapper.errors import PlanError
+from ..costs import Exchange
+from ..degrees import Degrees
+from ..distributed.collectives import STAY, Group, Route, Transfer
+from ..distributed.mesh import Grid, Mesh
+from ..errors import PlanError
 
 _Result = TypeVar("_Result")
 _OUT_OF_STEP = "The ranks make different transfers, so a rule or the model decides from a rank's own tokens."

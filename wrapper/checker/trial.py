@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wrapper.checker.threads import on_threads
-from wrapper.compat import tree_leaves, tree_map_only
-from wrapper.costs import Exchange
-from wrapper.degrees import Degrees
-from wrapper.distributed.layout import Layout
-from wrapper.distributed.mesh import Mesh
-from wrapper.plans.language import Arguments, Plan
-from wrapper.runtime.binding import Binding
-from wrapper.runtime.forward import Forward
-from wrapper.runtime.generation import Generation
-from wrapper.runtime.hooks import attached
-from wrapper.runtime.model import unbind
+from ..compat import tree_leaves, tree_map_only
+from ..costs import Exchange
+from ..degrees import Degrees
+from ..distributed.layout import Layout
+from ..distributed.mesh import Mesh
+from ..plans.language import Arguments, Plan
+from ..runtime.binding import Binding
+from ..runtime.forward import Forward
+from ..runtime.generation import Generation
+from ..runtime.hooks import attached
+from ..runtime.model import unbind
+from .threads import on_threads
 
 TOLERANCE = 1e-4  # in fp32. A mask that is left out moves a result by some thousandths.
 _DEEPEST_MODULE = 3  # A block's children, such as "blocks.0.attn". Deeper outputs would take too much memory.

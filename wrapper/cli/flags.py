@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from wrapper.aliases import MODELS
-from wrapper.cli import xdit
-from wrapper.costs import EXCHANGES
-from wrapper.errors import UsageError
+from ..aliases import MODELS
+from ..costs import EXCHANGES
+from ..errors import UsageError
+from . import xdit
 
 COMMANDS = {
     "generate": "make images or videos (the default)",

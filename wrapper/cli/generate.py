@@ -14,11 +14,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 import wrapper
-from wrapper.cli.media import encode, write_new
-from wrapper.cli.prompts import Prompt
-from wrapper.cli.records import Records
-from wrapper.cli.runner import Runner
-from wrapper.errors import RankTimeoutError, UsageError
+
+from ..errors import RankTimeoutError, UsageError
+from .media import encode, write_new
+from .prompts import Prompt
+from .records import Records
+from .runner import Runner
 
 _PARTS = 1000  # of one result, as the store counts progress in whole numbers
 

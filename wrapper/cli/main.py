@@ -9,8 +9,8 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from wrapper.cli import launch, options, prompts
-from wrapper.errors import WrapperError
+from ..errors import WrapperError
+from . import launch, options, prompts
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from diffusers.utils import load_image
 from PIL import Image, ImageOps, PngImagePlugin
 
-from wrapper.errors import UsageError
+from ..errors import UsageError
 
 CRF = "17"  # x264's measure of loss: this much is hard to see, and 0 is none
 

@@ -9,11 +9,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from wrapper.aliases import resolve_model
-from wrapper.cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, TaylorSeer
-from wrapper.cli import flags, launch, xdit
-from wrapper.degrees import Degrees
-from wrapper.errors import UsageError
+from ..aliases import resolve_model
+from ..cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, TaylorSeer
+from ..degrees import Degrees
+from ..errors import UsageError
+from . import flags, launch, xdit
 
 DEGREES = tuple(field.name for field in fields(Degrees))
 _CACHES = {"fbcache": FirstBlockCache, "dbcache": DBCache, "dbprune": BlockPrune, "taylorseer": TaylorSeer}

@@ -15,13 +15,14 @@ from diffusers.models.attention_processor import Attention
 from torch import nn
 
 import wrapper.families  # noqa: F401 (registers the plans)
-from wrapper.cli.prompts import Prompt
-from wrapper.degrees import Degrees, Workload
-from wrapper.errors import UsageError
-from wrapper.plans.language import LOCAL
-from wrapper.plans.paths import find
-from wrapper.runtime.adapter import DENOISERS, denoisers_of, is_guided
-from wrapper.runtime.division import plan_of
+
+from ..degrees import Degrees, Workload
+from ..errors import UsageError
+from ..plans.language import LOCAL
+from ..plans.paths import find
+from ..runtime.adapter import DENOISERS, denoisers_of, is_guided
+from ..runtime.division import plan_of
+from .prompts import Prompt
 
 _CALL_FLAGS = (
     "height", "width", "num_frames", "num_inference_steps", "max_sequence_length", "guidance_scale",

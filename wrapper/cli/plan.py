@@ -5,14 +5,14 @@ from argparse import Namespace
 
 import torch
 
-from wrapper.cli.outline import Outline, head_count, self_attention
-from wrapper.cli.prompts import Prompt
-from wrapper.costs import LINKS, estimate_forward
-from wrapper.degrees import Degrees
-from wrapper.errors import UsageError
-from wrapper.memory.shards import weights_per_rank
-from wrapper.runtime.adapter import denoisers_of
-from wrapper.runtime.division import plan_of
+from ..costs import LINKS, estimate_forward
+from ..degrees import Degrees
+from ..errors import UsageError
+from ..memory.shards import weights_per_rank
+from ..runtime.adapter import denoisers_of
+from ..runtime.division import plan_of
+from .outline import Outline, head_count, self_attention
+from .prompts import Prompt
 
 _COLUMNS = ("Work", "MB a step", *(f"On {link}" for link in LINKS), "Weights, GB", "--shard_dit")
 _LEGEND = """

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import webencodings
 
-from wrapper.errors import UsageError
+from ..errors import UsageError
 
 MOST_PROMPTS = 1_000_000
 MOST_BYTES = 256 * 2**20

@@ -10,9 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from wrapper.cli.prompts import Prompt
-from wrapper.degrees import Degrees
-from wrapper.errors import UsageError
+from ..degrees import Degrees
+from ..errors import UsageError
+from .prompts import Prompt
 
 # The flags that change a result by more than rounding. Results are found again by these, so the list may only grow,
 # and a new flag must be None or false unless it is given.

@@ -12,13 +12,14 @@ import transformers
 from diffusers.models.attention_dispatch import AttentionBackendName
 
 import wrapper
-from wrapper.cli.media import read_inputs
-from wrapper.cli.outline import Outline
-from wrapper.cli.prompts import Prompt
-from wrapper.errors import UsageError
-from wrapper.runtime.adapter import denoisers_of, stepping_models_of
-from wrapper.runtime.hooks import Call
-from wrapper.sdxl.sdxl_xfuser import parallelize_unet
+
+from ..errors import UsageError
+from ..runtime.adapter import denoisers_of, stepping_models_of
+from ..runtime.hooks import Call
+from ..sdxl.sdxl_xfuser import parallelize_unet
+from .media import read_inputs
+from .outline import Outline
+from .prompts import Prompt
 
 
 class Runner:

@@ -13,12 +13,13 @@ from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
 import wrapper
-from wrapper.cli.media import encode, write_new
-from wrapper.cli.prompts import Prompt
-from wrapper.cli.records import Records
-from wrapper.cli.runner import Runner
-from wrapper.errors import UsageError
-from wrapper.runtime.adapter import denoisers_of
+
+from ..errors import UsageError
+from ..runtime.adapter import denoisers_of
+from .media import encode, write_new
+from .prompts import Prompt
+from .records import Records
+from .runner import Runner
 
 _ALWAYS_ALLOWED = 1e-5
 _NUDGED_AT_ONCE = 1 << 20  # numbers. They pass through fp32, for which a whole output may not have room.

@@ -2,10 +2,10 @@
 
 from diffusers import CogVideoXTransformer3DModel
 
-from wrapper.plans.language import Attend, Batched, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
-from wrapper.runtime.division import divide
-from wrapper.runtime.pipeline import Pipeline
+from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
+from ..runtime.division import divide
+from ..runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wrapper.distributed.mesh import Mesh
-from wrapper.errors import DisagreementError
+from ..errors import DisagreementError
+from .mesh import Mesh
 
 _Note = TypeVar("_Note")
 _SKETCH_SIZE = 61  # A prime, so that the sketch's columns do not line up with a tensor's own axes.

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from wrapper.errors import StateError, UsageError
+from ..errors import StateError, UsageError
 
 
 def claim_device() -> torch.device:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from wrapper.compat import AllToAllOptions, functional_collectives, process_group_named
+from ..compat import AllToAllOptions, functional_collectives, process_group_named
 
 _IN_BACKGROUND, _IN_STREAM = AllToAllOptions(), AllToAllOptions()
 _IN_STREAM.asyncOp = False  # NCCL then uses the current stream, and needs no events to order it with another.

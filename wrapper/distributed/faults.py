@@ -16,9 +16,9 @@ from typing import TypedDict
 import torch
 import torch.distributed as dist
 
-from wrapper.compat import collectives_started
-from wrapper.distributed.heartbeats import BEAT_SECONDS, Heartbeats, Status, store_for_heartbeats
-from wrapper.errors import RankError
+from ..compat import collectives_started
+from ..errors import RankError
+from .heartbeats import BEAT_SECONDS, Heartbeats, Status, store_for_heartbeats
 
 GRACE_SECONDS = 3.0  # how long a rank that has failed waits to hear from the others
 _REMEDY = "Restart the ranks, or call wrapper.shutdown() and wrapper.initialize() on all of them."

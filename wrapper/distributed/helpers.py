@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from wrapper.compat import functional_collectives
-from wrapper.distributed.collectives import Group, all_gather
-from wrapper.distributed.mesh import current_mesh
-from wrapper.distributed.segments import share
-from wrapper.errors import UsageError
+from ..compat import functional_collectives
+from ..errors import UsageError
+from .collectives import Group, all_gather
+from .mesh import current_mesh
+from .segments import share
 
 Ranks = dist.ProcessGroup | DeviceMesh | None
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wrapper.distributed.collectives import all_gather
-from wrapper.distributed.mesh import Grid
-from wrapper.distributed.segments import Segment, Tokens, join
-from wrapper.errors import PlanError
+from ..errors import PlanError
+from .collectives import all_gather
+from .mesh import Grid
+from .segments import Segment, Tokens, join
 
 
 @dataclass(frozen=True)

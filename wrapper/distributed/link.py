@@ -5,8 +5,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from wrapper.costs import Link
-from wrapper.distributed.collectives import Group
+from ..costs import Link
+from .collectives import Group
 
 _ENOUGH_SECONDS = 0.025  # A shorter burst may have been held up by the host, and a longer one holds up the user.
 _LARGEST_BYTES = 16 << 20

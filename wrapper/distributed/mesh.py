@@ -9,13 +9,13 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from wrapper.costs import Exchange, Link
-from wrapper.degrees import Degrees
-from wrapper.distributed.cards import own_device
-from wrapper.distributed.collectives import Group
-from wrapper.distributed.faults import FaultMonitor
-from wrapper.distributed.link import measure_link
-from wrapper.errors import StateError, UnsupportedError
+from ..costs import Exchange, Link
+from ..degrees import Degrees
+from ..errors import StateError, UnsupportedError
+from .cards import own_device
+from .collectives import Group
+from .faults import FaultMonitor
+from .link import measure_link
 
 _Value = TypeVar("_Value")
 # Unless `initialize` sets another. xfuser leaves NCCL its default of 600 s, and ours has to come first.

@@ -11,12 +11,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from wrapper.compat import release_xfusers_groups
-from wrapper.costs import Exchange
-from wrapper.degrees import Degrees, Workload, check_settings
-from wrapper.distributed.cards import claim_device, refuse_shared_cards
-from wrapper.distributed.mesh import Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
-from wrapper.errors import StateError
+from ..compat import release_xfusers_groups
+from ..costs import Exchange
+from ..degrees import Degrees, Workload, check_settings
+from ..errors import StateError
+from .cards import claim_device, refuse_shared_cards
+from .mesh import Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
 
 _LONGEST_TIMEOUT = 365 * 24 * 3600
 _NCCL_MARGIN = timedelta(seconds=60)  # NCCL's own timeout ends the process, so ours has to come first.

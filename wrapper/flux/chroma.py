@@ -9,11 +9,11 @@ from diffusers import ChromaTransformer2DModel
 from torch import Tensor
 from torch.nn.functional import pad
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.flux import flux1
-from wrapper.plans.language import Blocks, Gather, Plan, TwoCalls
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..plans.language import Blocks, Gather, Plan, TwoCalls
+from ..plans.registry import offer_plan
+from . import flux1
 
 _JOINT_ATTENTION = flux1.JointAttention("text", "image")
 

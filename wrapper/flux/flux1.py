@@ -4,11 +4,11 @@ from diffusers import AutoencoderKL, FluxControlNetModel, FluxTransformer2DModel
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor, FluxIPAdapterAttnProcessor
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.memory.vae import register_vae
-from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Rule, Split, TwoCalls
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..memory.vae import register_vae
+from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Rule, Split, TwoCalls
+from ..plans.registry import offer_plan
 
 
 class JointAttention(Attend):

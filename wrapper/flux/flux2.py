@@ -10,12 +10,12 @@ from diffusers import AutoencoderKLFlux2, Flux2Transformer2DModel
 from diffusers.models.transformers.transformer_flux2 import Flux2AttnProcessor
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.flux import flux1
-from wrapper.memory.vae import register_vae
-from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..memory.vae import register_vae
+from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
+from ..plans.registry import offer_plan
+from . import flux1
 
 
 def _measure_references(model: Flux2Transformer2DModel, arguments: Arguments, layout: Layout) -> None:

@@ -1,8 +1,8 @@
 """The entry point for FLUX.1, Chroma and FLUX.2."""
 
-from wrapper.plans.registry import import_models
-from wrapper.runtime.division import divide
-from wrapper.runtime.pipeline import Pipeline
+from ..plans.registry import import_models
+from ..runtime.division import divide
+from ..runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from wrapper.distributed.cards import own_device
-from wrapper.errors import CheckpointError, UnsupportedError
-from wrapper.runtime.state import WeightSample
+from ..distributed.cards import own_device
+from ..errors import CheckpointError, UnsupportedError
+from ..runtime.state import WeightSample
 
 _REMEDY = "Download or save the checkpoint again."
 

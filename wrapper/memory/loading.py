@@ -12,14 +12,14 @@ from diffusers import DiffusionPipeline, ModularPipeline
 from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
 from torch import nn
 
-from wrapper.compat import looping_blocks
-from wrapper.distributed.cards import own_device
-from wrapper.distributed.mesh import Mesh, current_mesh
-from wrapper.memory.checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
-from wrapper.memory.modular import is_modular, load_other_components, model_folders
-from wrapper.memory.sharding import shard, shard_weights
-from wrapper.runtime.adapter import DENOISERS, STEPPING_MODELS, is_text_encoder
-from wrapper.runtime.division import divide, plan_of
+from ..compat import looping_blocks
+from ..distributed.cards import own_device
+from ..distributed.mesh import Mesh, current_mesh
+from ..runtime.adapter import DENOISERS, STEPPING_MODELS, is_text_encoder
+from ..runtime.division import divide, plan_of
+from .checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
+from .modular import is_modular, load_other_components, model_folders
+from .sharding import shard, shard_weights
 
 
 def load_pipeline(
@@ -68,7 +68,11 @@ def load_pipeline(
 
 
 def load_stock_pipeline(
-    model: str, dtype: torch.dtype, pipeline_class: Any = DiffusionPipeline, variant: str | None = None, **components: Any
+    model: str,
+    dtype: torch.dtype,
+    pipeline_class: Any = DiffusionPipeline,
+    variant: str | None = None,
+    **components: Any,
 ) -> DiffusionPipeline | ModularPipeline:
     """Whole and unwrapped, on the CPU."""
     warnings.filterwarnings("ignore", "`torch_dtype`")  # The oldest diffusers that we support ignores `dtype`.

@@ -10,7 +10,7 @@ from diffusers import DiffusionPipeline, ModularPipeline
 from huggingface_hub import snapshot_download
 from torch import nn
 
-from wrapper.errors import CheckpointError
+from ..errors import CheckpointError
 
 
 def is_modular(model: str, pipeline_class: Any = DiffusionPipeline, revision: str | None = None) -> bool:

@@ -8,22 +8,22 @@ from diffusers import DiffusionPipeline
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from wrapper.compat import is_offloaded, uncompiled
-from wrapper.distributed.cards import own_device
-from wrapper.distributed.mesh import current_mesh
-from wrapper.errors import UnsupportedError
-from wrapper.memory.shards import Shards
-from wrapper.runtime.adapter import (
+from ..compat import is_offloaded, uncompiled
+from ..distributed.cards import own_device
+from ..distributed.mesh import current_mesh
+from ..errors import UnsupportedError
+from ..runtime.adapter import (
     is_text_encoder,
     models_of,
     refuse_whole_compilation,
     required_denoisers,
     stepping_models_of,
 )
-from wrapper.runtime.features import Feature, feature_of
-from wrapper.runtime.model import ParallelModel
-from wrapper.runtime.offload import OFFLOAD_METHODS
-from wrapper.runtime.pipeline import Pipeline, add_feature
+from ..runtime.features import Feature, feature_of
+from ..runtime.model import ParallelModel
+from ..runtime.offload import OFFLOAD_METHODS
+from ..runtime.pipeline import Pipeline, add_feature
+from .shards import Shards
 
 _NEEDS_WHOLE_WEIGHTS = (
     "{} needs whole weights, and these are sharded. "

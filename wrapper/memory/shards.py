@@ -21,11 +21,11 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 
-from wrapper.distributed.cards import own_device
-from wrapper.distributed.mesh import current_mesh
-from wrapper.errors import StateError, UnsupportedError, UsageError
-from wrapper.runtime.hooks import Call, around, attached
-from wrapper.runtime.state import ShardState, WeightSample
+from ..distributed.cards import own_device
+from ..distributed.mesh import current_mesh
+from ..errors import StateError, UnsupportedError, UsageError
+from ..runtime.hooks import Call, around, attached
+from ..runtime.state import ShardState, WeightSample
 
 
 def block_lists(model: nn.Module) -> list[list[nn.Module]]:

@@ -14,26 +14,26 @@ from distvae.modules.patch_utils import DePatchify, Patchify, gather_patches
 from distvae.utils import parallel_context
 from torch import Tensor, nn
 
-from wrapper.attention import kernels
-from wrapper.attention.call import AttentionCall
-from wrapper.compat import uncompiled
-from wrapper.distributed.agreement import check_agreement
-from wrapper.distributed.layout import Layout
-from wrapper.distributed.mesh import current_mesh
-from wrapper.errors import UnsupportedError
-from wrapper.plans.language import Methods, Plan
-from wrapper.plans.registry import import_file_for
-from wrapper.plans.validation import validate_plan
-from wrapper.reports import note_fallback
-from wrapper.runtime.adapter import check_is_pipeline
-from wrapper.runtime.features import Feature
-from wrapper.runtime.generation import IN_CALLBACK, current_generation
-from wrapper.runtime.pipeline import Pipeline, add_feature
-from wrapper.runtime.planned import PlannedForward
-from wrapper.runtime.replacement import innermost_forward
-from wrapper.runtime.state import ModelState
-from wrapper.spatial.exchange import BandExchange
-from wrapper.spatial.layers import LAYERS
+from ..attention import kernels
+from ..attention.call import AttentionCall
+from ..compat import uncompiled
+from ..distributed.agreement import check_agreement
+from ..distributed.layout import Layout
+from ..distributed.mesh import current_mesh
+from ..errors import UnsupportedError
+from ..plans.language import Methods, Plan
+from ..plans.registry import import_file_for
+from ..plans.validation import validate_plan
+from ..reports import note_fallback
+from ..runtime.adapter import check_is_pipeline
+from ..runtime.features import Feature
+from ..runtime.generation import IN_CALLBACK, current_generation
+from ..runtime.pipeline import Pipeline, add_feature
+from ..runtime.planned import PlannedForward
+from ..runtime.replacement import innermost_forward
+from ..runtime.state import ModelState
+from ..spatial.exchange import BandExchange
+from ..spatial.layers import LAYERS
 
 _REMEDY = "Give the VAE the same weights and input on every rank of a replica."
 

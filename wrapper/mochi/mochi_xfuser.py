@@ -3,11 +3,11 @@
 from diffusers import MochiTransformer3DModel
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.plans.language import Batched, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
-from wrapper.runtime.division import divide
-from wrapper.runtime.pipeline import Pipeline
+from ..attention.call import AttentionCall
+from ..plans.language import Batched, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
+from ..runtime.division import divide
+from ..runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

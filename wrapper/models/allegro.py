@@ -2,9 +2,9 @@
 
 from diffusers import AllegroTransformer3DModel
 
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, refuse
-from wrapper.plans.registry import offer_plan
+from ..distributed.layout import Layout
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, refuse
+from ..plans.registry import offer_plan
 
 
 def _split_positions(rope: tuple[object, object], layout: Layout) -> tuple[object, object]:

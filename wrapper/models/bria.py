@@ -2,9 +2,9 @@
 
 from diffusers import BriaTransformer2DModel
 
-from wrapper.flux import flux1
-from wrapper.plans.language import Attend, Batched, Gather, Plan
-from wrapper.plans.registry import offer_plan
+from ..flux import flux1
+from ..plans.language import Attend, Batched, Gather, Plan
+from ..plans.registry import offer_plan
 
 PLAN = Plan(
     inputs={"": flux1.INPUTS},

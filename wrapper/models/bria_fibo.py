@@ -2,9 +2,9 @@
 
 from diffusers import BriaFiboTransformer2DModel
 
-from wrapper.flux import flux1
-from wrapper.plans.language import Attend, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..flux import flux1
+from ..plans.language import Attend, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 PLAN = Plan(
     inputs={"": {**flux1.TOKENS, "text_encoder_layers": Split("text")}},

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from diffusers import ChronoEditTransformer3DModel
 
-from wrapper.plans.registry import offer_plan
-from wrapper.wan import wan_xfuser
+from ..plans.registry import offer_plan
+from ..wan import wan_xfuser
 
 PLAN = replace(wan_xfuser.PLAN, pipelines=("diffusers.pipelines.chronoedit",))
 offer_plan(ChronoEditTransformer3DModel, PLAN)

@@ -2,8 +2,8 @@
 
 from diffusers import CogView4Transformer2DModel
 
-from wrapper.plans.language import Attend, Blocks, Gather, Plan, Split, TwoCalls, refuse, with_output_channels
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Attend, Blocks, Gather, Plan, Split, TwoCalls, refuse, with_output_channels
+from ..plans.registry import offer_plan
 
 _NO_MASK = refuse(
     "CogView4's processor makes a square mask of one rank's tokens. Leave out attention_mask, as its pipelines do."

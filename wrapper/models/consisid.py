@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from diffusers import ConsisIDTransformer3DModel
 
-from wrapper.cogvideox import cogvideox_xfuser
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import Arguments
-from wrapper.plans.registry import offer_plan
+from ..cogvideox import cogvideox_xfuser
+from ..distributed.layout import Layout
+from ..plans.language import Arguments
+from ..plans.registry import offer_plan
 
 
 def _keep_text_whole(model: ConsisIDTransformer3DModel, arguments: Arguments, layout: Layout) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 from diffusers import SD3ControlNetModel
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.models import sd3
-from wrapper.plans.language import Attend, Batched, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..plans.language import Attend, Batched, Gather, Plan, Split
+from ..plans.registry import offer_plan
+from . import sd3
 
 
 def _split_text(text: Any, layout: Layout) -> Any:

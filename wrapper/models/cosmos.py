@@ -3,9 +3,9 @@
 from diffusers import CosmosTransformer3DModel
 from torch import Tensor
 
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, TwoCalls, with_output_channels
-from wrapper.plans.registry import offer_plan
+from ..distributed.layout import Layout
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, TwoCalls, with_output_channels
+from ..plans.registry import offer_plan
 
 
 def _split_time(embedding: Tensor, layout: Layout) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Any
 from diffusers import Cosmos3OmniTransformer
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls
+from ..plans.registry import offer_plan
 
 _MEDIA = Split("media", dim=0)  # Nothing has a batch axis.
 

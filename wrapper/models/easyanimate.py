@@ -2,8 +2,8 @@
 
 from diffusers import EasyAnimateTransformer3DModel
 
-from wrapper.plans.language import Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 PLAN = Plan(
     inputs={"transformer_blocks.*": {"hidden_states": Split("video"), "encoder_hidden_states": Split("text")}},

@@ -2,8 +2,8 @@
 
 from diffusers import ErnieImageTransformer2DModel
 
-from wrapper.plans.language import Attend, Batched, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 PLAN = Plan(
     inputs={"layers.*": {"x": Split("joint", dim=0), "temb": Split("joint", dim=0)}},

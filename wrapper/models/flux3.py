@@ -2,10 +2,10 @@
 
 from diffusers import Flux3Transformer2DModel
 
-from wrapper.distributed.layout import Layout
-from wrapper.flux import flux1
-from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..distributed.layout import Layout
+from ..flux import flux1
+from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 
 def _measure_references(model: Flux3Transformer2DModel, arguments: Arguments, layout: Layout) -> None:

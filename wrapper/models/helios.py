@@ -3,9 +3,9 @@
 from diffusers import HeliosTransformer3DModel
 from torch import Tensor
 
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..distributed.layout import Layout
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 _ALL = Split("history", "video")
 

@@ -6,9 +6,9 @@ Each token chooses its own experts, so a rank's share chooses as the whole would
 from diffusers import HiDreamImageTransformer2DModel
 from torch import Tensor
 
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import Attend, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..distributed.layout import Layout
+from ..plans.language import Attend, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 
 def _split_rope(rope: Tensor, layout: Layout) -> Tensor:

@@ -2,9 +2,9 @@
 
 from diffusers import HunyuanDiT2DModel
 
-from wrapper.models.refused import PAG_PROCESSORS
-from wrapper.plans.language import LOCAL, Attend, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import LOCAL, Attend, Gather, Plan, Split
+from ..plans.registry import offer_plan
+from .refused import PAG_PROCESSORS
 
 PLAN = Plan(
     inputs={

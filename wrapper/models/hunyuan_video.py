@@ -5,8 +5,8 @@ One image-to-video variant tells the first frame's tokens by their count, so a r
 
 from diffusers import HunyuanVideoTransformer3DModel
 
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import (
+from ..distributed.layout import Layout
+from ..plans.language import (
     LOCAL,
     Arguments,
     Attend,
@@ -18,7 +18,7 @@ from wrapper.plans.language import (
     TwoCalls,
     with_output_channels,
 )
-from wrapper.plans.registry import offer_plan
+from ..plans.registry import offer_plan
 
 
 def _split_every_frame(model: HunyuanVideoTransformer3DModel, arguments: Arguments, layout: Layout) -> None:

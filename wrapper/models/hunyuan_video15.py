@@ -3,9 +3,9 @@
 from diffusers import HunyuanVideo15Transformer3DModel
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.plans.language import LOCAL, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..plans.language import LOCAL, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 
 def _attend(call: AttentionCall) -> Tensor:

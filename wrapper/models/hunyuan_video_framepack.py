@@ -2,9 +2,9 @@
 
 from diffusers import HunyuanVideoFramepackTransformer3DModel
 
-from wrapper.models import hunyuan_video
-from wrapper.plans.language import Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Gather, Plan, Split
+from ..plans.registry import offer_plan
+from . import hunyuan_video
 
 _ROPE = 4  # Its position among a block's arguments. The two kinds of block name it differently.
 _INPUTS = {0: Split("video"), 1: Split("text"), _ROPE: Split("video", dim=0)}

@@ -2,8 +2,8 @@
 
 from diffusers import HunyuanImageTransformer2DModel
 
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 _BLOCKS = ("transformer_blocks.*", "single_transformer_blocks.*")
 

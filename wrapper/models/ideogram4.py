@@ -2,8 +2,8 @@
 
 from diffusers import Ideogram4Transformer2DModel
 
-from wrapper.plans.language import Attend, Blocks, Gather, Plan, Split, split_if_per_token
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Attend, Blocks, Gather, Plan, Split, split_if_per_token
+from ..plans.registry import offer_plan
 
 _TOKENS = dict.fromkeys(("hidden_states", "encoder_hidden_states", "position_ids", "indicator"), Split("joint"))
 

@@ -2,9 +2,9 @@
 
 from diffusers import JoyImageEditTransformer3DModel
 
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..distributed.layout import Layout
+from ..plans.language import Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 
 def _split_rope(rope: tuple[object, object], layout: Layout) -> tuple[object, object]:

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from diffusers import JoyImageEditPlusTransformer3DModel
 
-from wrapper.models import joyimage
-from wrapper.plans.language import Rule, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Rule, Split
+from ..plans.registry import offer_plan
+from . import joyimage
 
 _INPUTS: dict[str, Rule] = {**joyimage.PLAN.inputs["double_blocks.*"], "image_rotary_emb": Split("image")}
 

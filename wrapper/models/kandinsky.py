@@ -2,8 +2,8 @@
 
 from diffusers import Kandinsky5Transformer3DModel
 
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, refuse
-from wrapper.plans.registry import offer_plan
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, refuse
+from ..plans.registry import offer_plan
 
 _DENSE_ONLY = refuse(
     "Kandinsky 5's sparse attention makes its mask from all queries and keys, of which a rank has only some. "

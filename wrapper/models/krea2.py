@@ -4,10 +4,10 @@ from diffusers import Krea2Transformer2DModel
 from diffusers.models.transformers.transformer_krea2 import Krea2AttnProcessor
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, like_the_input
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, like_the_input
+from ..plans.registry import offer_plan
 
 
 def _note_groups(model: Krea2Transformer2DModel, arguments: Arguments, layout: Layout) -> None:

@@ -2,8 +2,8 @@
 
 from diffusers import LTXVideoTransformer3DModel
 
-from wrapper.plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split, split_if_per_token
-from wrapper.plans.registry import offer_plan
+from ..plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split, split_if_per_token
+from ..plans.registry import offer_plan
 
 PLAN = Plan(
     inputs={"": {"hidden_states": Split("video"), "timestep": split_if_per_token("video")}},

@@ -6,12 +6,12 @@ from diffusers import AutoencoderKLLTX2Video, LTX2VideoTransformer3DModel
 from diffusers.models.transformers.transformer_ltx2 import LTX2PerturbedAttnProcessor
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.costs import is_worth_sending
-from wrapper.distributed.layout import Layout
-from wrapper.memory.vae import register_vae
-from wrapper.plans.language import LOCAL, Arguments, Attend, Batched, Blocks, Gather, Plan, Split, split_if_per_token
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..costs import is_worth_sending
+from ..distributed.layout import Layout
+from ..memory.vae import register_vae
+from ..plans.language import LOCAL, Arguments, Attend, Batched, Blocks, Gather, Plan, Split, split_if_per_token
+from ..plans.registry import offer_plan
 
 
 def _prepare(model: LTX2VideoTransformer3DModel, arguments: Arguments, layout: Layout) -> None:

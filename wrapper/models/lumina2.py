@@ -2,8 +2,8 @@
 
 from diffusers import Lumina2Transformer2DModel
 
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 _STAGES = {"noise_refiner.*": "image", "layers.*": "joint"}
 

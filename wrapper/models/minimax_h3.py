@@ -2,9 +2,9 @@
 
 from diffusers import AutoencoderKLMiniMaxH3, MiniMaxH3Transformer3DModel
 
-from wrapper.memory.vae import register_token_decoder
-from wrapper.plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..memory.vae import register_token_decoder
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 _FOR_EACH_TOKEN = Split("packed", dim=0)
 

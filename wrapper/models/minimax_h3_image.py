@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from diffusers import MiniMaxH3ImageTransformer2DModel
 
-from wrapper.models import minimax_h3
-from wrapper.plans.language import Gather, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Gather, Split
+from ..plans.registry import offer_plan
+from . import minimax_h3
 
 PLAN = replace(minimax_h3.PLAN, outputs={"rope": Split("packed", dim=0), "pdd_proj_out.*": Gather("packed")})
 

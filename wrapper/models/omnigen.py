@@ -2,8 +2,8 @@
 
 from diffusers import OmniGenTransformer2DModel
 
-from wrapper.plans.language import Attend, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import Attend, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 PLAN = Plan(
     inputs={"layers.*": {"hidden_states": Split("joint")}},

@@ -2,9 +2,9 @@
 
 from diffusers import OvisImageTransformer2DModel
 
-from wrapper.flux import flux1
-from wrapper.plans.language import Attend, Gather, Plan, TwoCalls
-from wrapper.plans.registry import offer_plan
+from ..flux import flux1
+from ..plans.language import Attend, Gather, Plan, TwoCalls
+from ..plans.registry import offer_plan
 
 PLAN = Plan(
     inputs={"": flux1.TOKENS},

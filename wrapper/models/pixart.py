@@ -2,9 +2,9 @@
 
 from diffusers import PixArtTransformer2DModel
 
-from wrapper.models.refused import PAG_PROCESSORS
-from wrapper.plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
+from .refused import PAG_PROCESSORS
 
 _MASKS = ("attention_mask", "encoder_attention_mask")
 

@@ -3,10 +3,10 @@
 from diffusers import PRXTransformer2DModel
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import Arguments, Blocks, Gather, Plan, Split
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..plans.language import Arguments, Blocks, Gather, Plan, Split
+from ..plans.registry import offer_plan
 
 
 def _keep_text_whole(model: PRXTransformer2DModel, arguments: Arguments, layout: Layout) -> None:

@@ -12,11 +12,11 @@ from diffusers import ModelMixin
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from torch import Tensor, nn
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.errors import UnsupportedError
-from wrapper.plans.language import LOCAL, Blocks, Gather, OutputRule, Plan, Rule, Split, split_if_per_token
-from wrapper.plans.paths import find, positional_names
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..errors import UnsupportedError
+from .language import LOCAL, Blocks, Gather, OutputRule, Plan, Rule, Split, split_if_per_token
+from .paths import find, positional_names
 
 _REMEDY = "Write a plan for it and pass that to wrapper.parallelize(pipe, plan=...)."
 

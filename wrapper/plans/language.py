@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 from diffusers import ModelMixin
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.attention.processor import Attend, AttentionRule
-from wrapper.compat import tree_map_only
-from wrapper.distributed.layout import Layout
-from wrapper.errors import UnsupportedError
+from ..attention.call import AttentionCall
+from ..attention.processor import Attend, AttentionRule
+from ..compat import tree_map_only
+from ..distributed.layout import Layout
+from ..errors import UnsupportedError
 
 __all__ = ["LOCAL", "Attend", "Batched", "Blocks", "Gather", "Plan", "Residuals", "Split", "TwoCalls"]
 

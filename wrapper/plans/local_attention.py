@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from wrapper.distributed.layout import Layout
-from wrapper.errors import PlanError
-from wrapper.plans.language import LOCAL, Plan, Split
-from wrapper.plans.paths import find
+from ..distributed.layout import Layout
+from ..errors import PlanError
+from .language import LOCAL, Plan, Split
+from .paths import find
 
 
 class DoubtfulAttention(NamedTuple):

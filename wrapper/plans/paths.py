@@ -6,7 +6,7 @@ import itertools
 
 from torch import nn
 
-from wrapper.compat import children_of, uncompiled
+from ..compat import children_of, uncompiled
 
 
 def find(model: nn.Module, path: str) -> list[nn.Module]:

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 from torch import nn
 
-from wrapper.errors import ArgumentTypeError, PlanError
-from wrapper.plans.language import Plan
+from ..errors import ArgumentTypeError, PlanError
+from .language import Plan
 
 _plans: dict[type, Plan] = {}
 
@@ -54,7 +54,9 @@ def registered_plan(model: nn.Module) -> Plan | None:
 def import_file_for(module: str) -> None:
     """diffusers' `transformer_ltx2` and `autoencoder_kl_ltx2` have `wrapper.models.ltx2`, and so on."""
     package, _, name = module.rpartition(".")
-    own = f"{__name__.partition('.')[0]}.models." + re.sub(r"^transformer_|^autoencoder_kl_|_transformer_\dd$", "", name)
+    own = f"{__name__.partition('.')[0]}.models." + re.sub(
+        r"^transformer_|^autoencoder_kl_|_transformer_\dd$", "", name
+    )
     if package.startswith("diffusers.models.") and importlib.util.find_spec(own):
         importlib.import_module(own)
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import diffusers
 from torch import nn
 
-from wrapper.attention.processor import Processor, unusable_processor
-from wrapper.attention.redirect import Site, call_sites
-from wrapper.compat import diffusers_hooks, has_context_parallelism, is_attention_processor
-from wrapper.errors import PlanError, UnsupportedError
-from wrapper.plans.language import LOCAL, Batched, OutputRule, Plan, Split
-from wrapper.plans.paths import find, forward_parameters, positional_names, takes_position
+from ..attention.processor import Processor, unusable_processor
+from ..attention.redirect import Site, call_sites
+from ..compat import diffusers_hooks, has_context_parallelism, is_attention_processor
+from ..errors import PlanError, UnsupportedError
+from .language import LOCAL, Batched, OutputRule, Plan, Split
+from .paths import find, forward_parameters, positional_names, takes_position
 
 # These decide from one rank's tokens whether to skip blocks, so ranks would disagree and hang.
 _UNSYNCHRONISED_CACHE_HOOKS = {"fbc_leader_block_hook": "first-block cache", "sea_cache_leader_block": "SeaCache"}

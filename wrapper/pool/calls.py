@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
-    from wrapper.pool.worker import Worker
+    from .worker import Worker
 
 
 class GeneratorState(NamedTuple):
@@ -29,11 +29,13 @@ class Call:
         self.arguments = tree_map_only(torch.Generator, lambda item: _Place(generators.index(item)), (args, kwargs))
 
     def __call__(self, worker: "Worker") -> tuple[Any, list[Tensor]]:
-        from wrapper.runtime.pipeline import take_over_calls
-        from wrapper.runtime.watching import watching_steps
+        from ..runtime.pipeline import take_over_calls
+        from ..runtime.watching import watching_steps
 
         device, pipe = worker.world.device, worker.subject
-        generators = [torch.Generator(device if kind == "cuda" else kind).set_state(state) for kind, state in self.states]
+        generators = [
+            torch.Generator(device if kind == "cuda" else kind).set_state(state) for kind, state in self.states
+        ]
         arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
         args, kwargs = tree_map_only(_Place, lambda place: generators[place.index], arguments)
         torch.manual_seed(self.seed)
@@ -52,11 +54,11 @@ def generators_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.G
 
 
 def load(source: str | Callable[[], Any], dtype: torch.dtype, worker: "Worker") -> None:
-    from wrapper.compat import is_offloaded
-    from wrapper.distributed.mesh import current_mesh
-    from wrapper.families import parallelize
-    from wrapper.memory.loading import hide_progress_bars, load_stock_pipeline
-    from wrapper.runtime.adapter import check_is_pipeline, models_of
+    from ..compat import is_offloaded
+    from ..distributed.mesh import current_mesh
+    from ..families import parallelize
+    from ..memory.loading import hide_progress_bars, load_stock_pipeline
+    from ..runtime.adapter import check_is_pipeline, models_of
 
     hide_progress_bars()
     pipe = source() if callable(source) else load_stock_pipeline(source, dtype)

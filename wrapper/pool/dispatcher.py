@@ -11,13 +11,13 @@ from dataclasses import asdict, dataclass, field
 from operator import methodcaller
 from typing import Any
 
-from wrapper.degrees import Degrees
-from wrapper.errors import RankError, StateError
-from wrapper.pool import wire
-from wrapper.pool.launch import Nodes
-from wrapper.pool.ranks import Ranks
-from wrapper.pool.tasks import Failure, Task, error_from, message_for
-from wrapper.pool.wire import Kind
+from ..degrees import Degrees
+from ..errors import RankError, StateError
+from . import wire
+from .launch import Nodes
+from .ranks import Ranks
+from .tasks import Failure, Task, error_from, message_for
+from .wire import Kind
 
 _logger = logging.getLogger("wrapper")
 _LAST_ANSWER_SECONDS = 10.0  # how long a failed task's other ranks are waited for, once they cannot be used again

@@ -14,7 +14,7 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from wrapper.processes import PARENT_VARIABLE, end_with_the_parent, threads_for_each
+from ..processes import PARENT_VARIABLE, end_with_the_parent, threads_for_each
 
 INVITATION_VARIABLE = "DIT_WRAPPER_POOL"  # JSON: the pool's address, and the token that it asks for
 _PATH_VARIABLE = "DIT_WRAPPER_PATH"

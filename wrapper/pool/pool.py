@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from wrapper.aliases import resolve_model
-from wrapper.costs import Exchange
-from wrapper.degrees import Degrees, Workload, check_settings
-from wrapper.errors import ArgumentTypeError, UsageError
-from wrapper.pool import calls
-from wrapper.pool.dispatcher import Dispatcher
-from wrapper.pool.tasks import Progress, Task, message_for
+from ..aliases import resolve_model
+from ..costs import Exchange
+from ..degrees import Degrees, Workload, check_settings
+from ..errors import ArgumentTypeError, UsageError
+from . import calls
+from .dispatcher import Dispatcher
+from .tasks import Progress, Task, message_for
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -5,13 +5,13 @@ import os
 import sys
 from typing import NoReturn
 
-from wrapper.pool.launch import INVITATION_VARIABLE
-from wrapper.processes import end_with_the_parent
+from ..processes import end_with_the_parent
+from .launch import INVITATION_VARIABLE
 
 
 def main() -> NoReturn:
     end_with_the_parent()  # Before the imports, which take seconds.
-    from wrapper.pool.worker import Worker
+    from .worker import Worker
 
     Worker(json.loads(os.environ.pop(INVITATION_VARIABLE))).serve()
     sys.stdout.flush()

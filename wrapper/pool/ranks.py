@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
-from wrapper.errors import RankError
-from wrapper.pool import launch, wire
-from wrapper.pool.wire import Kind
+from ..errors import RankError
+from . import launch, wire
+from .wire import Kind
 
 POLL_SECONDS = 0.25
 _TOKEN_BYTES = 32

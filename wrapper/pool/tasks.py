@@ -5,8 +5,8 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from wrapper.errors import ArgumentTypeError, RankError
-from wrapper.pool import wire
+from ..errors import ArgumentTypeError, RankError
+from . import wire
 
 
 class Progress(NamedTuple):

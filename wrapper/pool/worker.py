@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from wrapper.distributed.mesh import current_mesh, is_initialized
-from wrapper.distributed.world import World, initialize, meet_in_file, meeting_store, shutdown
-from wrapper.errors import RankError
-from wrapper.pool import wire
-from wrapper.pool.tasks import Failure, Progress
-from wrapper.pool.wire import Kind
-from wrapper.runtime.watching import Step
+from ..distributed.mesh import current_mesh, is_initialized
+from ..distributed.world import World, initialize, meet_in_file, meeting_store, shutdown
+from ..errors import RankError
+from ..runtime.watching import Step
+from . import wire
+from .tasks import Failure, Progress
+from .wire import Kind
 
 
 class _Cancelled(BaseException):

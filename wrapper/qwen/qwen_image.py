@@ -4,9 +4,9 @@ from diffusers import QwenImageControlNetModel, QwenImageTransformer2DModel
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage import AutoencoderKLQwenImage, QwenImageAttentionBlock
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 
-from wrapper.memory.vae import register_vae
-from wrapper.plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls
-from wrapper.plans.registry import offer_plan
+from ..memory.vae import register_vae
+from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+from ..plans.registry import offer_plan
 
 
 def _output_shape(model: QwenImageTransformer2DModel, arguments: Arguments) -> tuple[int, ...]:

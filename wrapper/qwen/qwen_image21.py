@@ -10,11 +10,11 @@ from diffusers import QwenImage21Transformer2DModel
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage21 import AutoencoderKLQwenImage21, QwenImage21AttentionBlock
 from torch import Tensor
 
-from wrapper.attention.call import AttentionCall
-from wrapper.distributed.layout import Layout
-from wrapper.memory.vae import register_vae
-from wrapper.plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls
-from wrapper.plans.registry import offer_plan
+from ..attention.call import AttentionCall
+from ..distributed.layout import Layout
+from ..memory.vae import register_vae
+from ..plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls
+from ..plans.registry import offer_plan
 
 _TOKENS_PER_IMAGE_SLOT = 4
 

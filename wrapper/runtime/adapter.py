@@ -9,10 +9,10 @@ from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import PipelineState
 from torch import nn
 
-from wrapper.compat import INTERRUPT, is_compiled_in_place, looping_blocks, uncompiled
-from wrapper.errors import UnsupportedError
-from wrapper.runtime.hooks import Call
-from wrapper.runtime.state import variables_of
+from ..compat import INTERRUPT, is_compiled_in_place, looping_blocks, uncompiled
+from ..errors import UnsupportedError
+from .hooks import Call
+from .state import variables_of
 
 DENOISERS = ("transformer", "transformer_2", "transformer_ref", "unconditional_transformer", "unet")
 GUIDERS = ("guider", "guider_2", "ocr_guider", "audio_guider")

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from wrapper.attention.processor import ParallelProcessor, parallel_class_for
-from wrapper.attention.redirect import Site, receiver
-from wrapper.compat import CHECKPOINT_FUNCTION, children_of
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import LOCAL, Arguments, LayerRule, OutputRule, Plan, Rule
-from wrapper.plans.local_attention import doubtful_local_attention, refuse_divided_keys
-from wrapper.plans.paths import find, name_at, positional_names
-from wrapper.plans.validation import only_splits, processor_sites, token_mixing_hook, validate_plan
-from wrapper.runtime.hooks import Call, Hook, around, attached, replacing_methods
+from ..attention.processor import ParallelProcessor, parallel_class_for
+from ..attention.redirect import Site, receiver
+from ..compat import CHECKPOINT_FUNCTION, children_of
+from ..distributed.layout import Layout
+from ..plans.language import LOCAL, Arguments, LayerRule, OutputRule, Plan, Rule
+from ..plans.local_attention import doubtful_local_attention, refuse_divided_keys
+from ..plans.paths import find, name_at, positional_names
+from ..plans.validation import only_splits, processor_sites, token_mixing_hook, validate_plan
+from .hooks import Call, Hook, around, attached, replacing_methods
 
 
 class _InputRule(NamedTuple):

@@ -10,20 +10,20 @@ from diffusers import DiffusionPipeline
 from diffusers.guiders.guider_utils import BaseGuidance
 from torch import nn
 
-from wrapper.compat import guider_switches, is_learning_to_prefetch, uncompiled
-from wrapper.distributed.agreement import check_agreement, share_random_state
-from wrapper.distributed.mesh import ALONE, Mesh, current_mesh
-from wrapper.plans.language import Arguments, Plan
-from wrapper.runtime import adapter, own_code
-from wrapper.runtime.features import set_setup, setup_of
-from wrapper.runtime.generation import Generation, current_generation
-from wrapper.runtime.guidance import Guidance
-from wrapper.runtime.guiders import Branches
-from wrapper.runtime.lockstep import Lockstep
-from wrapper.runtime.model import ParallelModel
-from wrapper.runtime.proxies import CallbackProxy
-from wrapper.runtime.state import ModelState, ambient_settings, settings_in
-from wrapper.runtime.steps import Steps
+from ..compat import guider_switches, is_learning_to_prefetch, uncompiled
+from ..distributed.agreement import check_agreement, share_random_state
+from ..distributed.mesh import ALONE, Mesh, current_mesh
+from ..plans.language import Arguments, Plan
+from . import adapter, own_code
+from .features import set_setup, setup_of
+from .generation import Generation, current_generation
+from .guidance import Guidance
+from .guiders import Branches
+from .lockstep import Lockstep
+from .model import ParallelModel
+from .proxies import CallbackProxy
+from .state import ModelState, ambient_settings, settings_in
+from .steps import Steps
 
 _REMEDY = (
     "Make the same changes and calls, in the same order, on every rank of a replica. "

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from wrapper.compat import uncompiled
-from wrapper.distributed.mesh import ALONE, Mesh, current_mesh
-from wrapper.plans.language import Batched, Plan
-from wrapper.reports import Report
-from wrapper.runtime.adapter import (
+from ..compat import uncompiled
+from ..distributed.mesh import ALONE, Mesh, current_mesh
+from ..plans.language import Batched, Plan
+from ..reports import Report
+from .adapter import (
     check_is_pipeline,
     controlnets_of,
     denoisers_of,
@@ -17,10 +17,10 @@ from wrapper.runtime.adapter import (
     loops_of,
     models_of,
 )
-from wrapper.runtime.call import mesh_of, plans_of, stock_class_of, why_guidance_stays_whole
-from wrapper.runtime.features import setup_of
-from wrapper.runtime.model import ParallelModel
-from wrapper.runtime.planned import PlannedForward
+from .call import mesh_of, plans_of, stock_class_of, why_guidance_stays_whole
+from .features import setup_of
+from .model import ParallelModel
+from .planned import PlannedForward
 
 
 def describe(pipe: DiffusionPipeline | nn.Module) -> str:

@@ -5,20 +5,20 @@ from dataclasses import replace
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from wrapper.distributed.layout import Options
-from wrapper.distributed.mesh import current_mesh
-from wrapper.errors import UnsupportedError, UsageError
-from wrapper.models.refused import REASONS
-from wrapper.plans.from_diffusers import plan_from_diffusers
-from wrapper.plans.language import Plan
-from wrapper.plans.registry import registered_plan
-from wrapper.plans.validation import validate_plan
-from wrapper.reports import note_fallback
-from wrapper.runtime.adapter import controlnets_of, denoisers_of, required_denoisers
-from wrapper.runtime.call import plans_of
-from wrapper.runtime.features import Feature, set_setup, setup_of
-from wrapper.runtime.model import ParallelModel
-from wrapper.runtime.pipeline import Pipeline, add_feature, take_over_calls
+from ..distributed.layout import Options
+from ..distributed.mesh import current_mesh
+from ..errors import UnsupportedError, UsageError
+from ..models.refused import REASONS
+from ..plans.from_diffusers import plan_from_diffusers
+from ..plans.language import Plan
+from ..plans.registry import registered_plan
+from ..plans.validation import validate_plan
+from ..reports import note_fallback
+from .adapter import controlnets_of, denoisers_of, required_denoisers
+from .call import plans_of
+from .features import Feature, set_setup, setup_of
+from .model import ParallelModel
+from .pipeline import Pipeline, add_feature, take_over_calls
 
 
 class _Division(Feature):

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 from diffusers import DiffusionPipeline
 
-from wrapper.distributed.layout import EXACT, Options
-from wrapper.distributed.mesh import Mesh
-from wrapper.plans.language import Plan
-from wrapper.reports import Report
+from ..distributed.layout import EXACT, Options
+from ..distributed.mesh import Mesh
+from ..plans.language import Plan
+from ..reports import Report
 
 if TYPE_CHECKING:
-    from wrapper.runtime.forward import Forward
+    from .forward import Forward
 
 _Kind = TypeVar("_Kind", bound="Feature")
 _ATTRIBUTE = "_parallel_setup"

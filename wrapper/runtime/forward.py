@@ -7,16 +7,16 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from wrapper.distributed.layout import EXACT, Layout
-from wrapper.distributed.mesh import ALONE
-from wrapper.plans.language import Arguments
-from wrapper.reports import note_fallback
-from wrapper.runtime.binding import Binding
-from wrapper.runtime.generation import Generation
-from wrapper.runtime.guidance import Assignment
-from wrapper.runtime.hooks import attached
-from wrapper.runtime.own_code import BlockWatch, replaced_forward
-from wrapper.runtime.state import ShardState
+from ..distributed.layout import EXACT, Layout
+from ..distributed.mesh import ALONE
+from ..plans.language import Arguments
+from ..reports import note_fallback
+from .binding import Binding
+from .generation import Generation
+from .guidance import Assignment
+from .hooks import attached
+from .own_code import BlockWatch, replaced_forward
+from .state import ShardState
 
 
 class Weights(Protocol):

@@ -11,18 +11,18 @@ from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import BlockState
 from torch import nn
 
-from wrapper.distributed.layout import EXACT, Options
-from wrapper.distributed.mesh import ALONE, Mesh
-from wrapper.plans.language import Arguments, Plan, Residuals
-from wrapper.reports import Report, current_report, note_fallback
-from wrapper.runtime import adapter
-from wrapper.runtime.features import Feature
-from wrapper.runtime.guidance import Guidance
-from wrapper.runtime.guiders import Branches
-from wrapper.runtime.lockstep import Lockstep
-from wrapper.runtime.own_code import bypass_refusal
-from wrapper.runtime.steps import Steps
-from wrapper.runtime.watching import Step, current_watchers
+from ..distributed.layout import EXACT, Options
+from ..distributed.mesh import ALONE, Mesh
+from ..plans.language import Arguments, Plan, Residuals
+from ..reports import Report, current_report, note_fallback
+from . import adapter
+from .features import Feature
+from .guidance import Guidance
+from .guiders import Branches
+from .lockstep import Lockstep
+from .own_code import bypass_refusal
+from .steps import Steps
+from .watching import Step, current_watchers
 
 
 @dataclass(eq=False)

@@ -13,16 +13,16 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from wrapper.attention.call import as_autocast_would
-from wrapper.compat import tree_leaves, tree_map, tree_map_only
-from wrapper.distributed.collectives import Group, all_gather
-from wrapper.distributed.mesh import Grid, Mesh
-from wrapper.distributed.segments import join
-from wrapper.errors import PlanError
-from wrapper.plans.language import Arguments, Batched, Plan, TwoCalls
-from wrapper.plans.paths import positional_names
-from wrapper.reports import note_fallback
-from wrapper.runtime.placeholder import Placeholders
+from ..attention.call import as_autocast_would
+from ..compat import tree_leaves, tree_map, tree_map_only
+from ..distributed.collectives import Group, all_gather
+from ..distributed.mesh import Grid, Mesh
+from ..distributed.segments import join
+from ..errors import PlanError
+from ..plans.language import Arguments, Batched, Plan, TwoCalls
+from ..plans.paths import positional_names
+from ..reports import note_fallback
+from .placeholder import Placeholders
 
 
 @dataclass(frozen=True)

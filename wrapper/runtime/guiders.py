@@ -12,10 +12,10 @@ from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import BlockState
 from torch import Tensor
 
-from wrapper.compat import branch_name
-from wrapper.distributed.cards import own_device
-from wrapper.distributed.mesh import Mesh
-from wrapper.runtime.guidance import Assignment
+from ..compat import branch_name
+from ..distributed.cards import own_device
+from ..distributed.mesh import Mesh
+from .guidance import Assignment
 
 
 class _Branch(NamedTuple):

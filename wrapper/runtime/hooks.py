@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from wrapper.compat import COMPILED_CALL, forward_slots, is_compiled_in_place
-from wrapper.runtime.replacement import innermost_forward
+from ..compat import COMPILED_CALL, forward_slots, is_compiled_in_place
+from .replacement import innermost_forward
 
 Call = Callable[..., Any]
 Hook = tuple[dict[str, Any], str, object]  # a namespace, a name in it, and the value that it should have

@@ -14,12 +14,12 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
-from wrapper.compat import tree_leaves, tree_map_only
-from wrapper.distributed.agreement import check_agreement, random_state, share_random_state
-from wrapper.distributed.mesh import Mesh
-from wrapper.plans.language import Arguments
-from wrapper.runtime import adapter
-from wrapper.runtime.state import Settings, module_settings, one_of_each_kind, variables_of
+from ..compat import tree_leaves, tree_map_only
+from ..distributed.agreement import check_agreement, random_state, share_random_state
+from ..distributed.mesh import Mesh
+from ..plans.language import Arguments
+from . import adapter
+from .state import Settings, module_settings, one_of_each_kind, variables_of
 
 _CALLBACK_REMEDY = "A callback may look on one rank, but it must make the same changes on every rank of a replica."
 _INPUT_REMEDY = (

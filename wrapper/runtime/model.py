@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from wrapper.distributed.agreement import check_agreement
-from wrapper.distributed.mesh import ALONE, current_mesh
-from wrapper.plans.language import Arguments
-from wrapper.plans.paths import name_at
-from wrapper.reports import Report
-from wrapper.runtime.forward import Forward, Weights
-from wrapper.runtime.generation import Generation, current_generation
-from wrapper.runtime.hooks import Call
-from wrapper.runtime.planned import PlannedForward
-from wrapper.runtime.state import ModelState, ambient_settings
+from ..distributed.agreement import check_agreement
+from ..distributed.mesh import ALONE, current_mesh
+from ..plans.language import Arguments
+from ..plans.paths import name_at
+from ..reports import Report
+from .forward import Forward, Weights
+from .generation import Generation, current_generation
+from .hooks import Call
+from .planned import PlannedForward
+from .state import ModelState, ambient_settings
 
 _DIRECT_CALL_REMEDY = (
     "Give the model the same weights and inputs on every rank of a replica. Seed the generator alike, "

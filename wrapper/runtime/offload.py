@@ -5,10 +5,10 @@ import functools
 import torch
 from diffusers import DiffusionPipeline
 
-from wrapper.compat import execution_device, offload_again, offload_device
-from wrapper.distributed.cards import own_device
-from wrapper.errors import UsageError
-from wrapper.runtime.hooks import Call
+from ..compat import execution_device, offload_again, offload_device
+from ..distributed.cards import own_device
+from ..errors import UsageError
+from .hooks import Call
 
 OFFLOAD_METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
 

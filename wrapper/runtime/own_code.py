@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from wrapper.compat import forward_slots, torch_hooks
-from wrapper.distributed.agreement import check_agreement
-from wrapper.distributed.mesh import Mesh
-from wrapper.errors import DisagreementError, UnsupportedError
-from wrapper.runtime.hooks import Call, Hook, around
+from ..compat import forward_slots, torch_hooks
+from ..distributed.agreement import check_agreement
+from ..distributed.mesh import Mesh
+from ..errors import DisagreementError, UnsupportedError
+from .hooks import Call, Hook, around
 
 _LIBRARIES = ("accelerate", "diffusers", "nunchaku", "peft", "torch", "transformers", __name__.partition(".")[0])
 _CACHE_REMEDY = (

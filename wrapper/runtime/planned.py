@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
-from wrapper.plans.language import Plan
-from wrapper.runtime.binding import Binding
-from wrapper.runtime.replacement import Replacement
+from ..plans.language import Plan
+from .binding import Binding
+from .replacement import Replacement
 
 
 class PlannedForward(Replacement):

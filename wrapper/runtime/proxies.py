@@ -11,9 +11,9 @@ from diffusers import DiffusionPipeline
 from diffusers.modular_pipelines import BlockState
 from torch import Tensor, nn
 
-from wrapper.compat import INTERRUPT
-from wrapper.runtime.generation import IN_CALLBACK, Generation, as_current, current_generation
-from wrapper.runtime.hooks import Call
+from ..compat import INTERRUPT
+from .generation import IN_CALLBACK, Generation, as_current, current_generation
+from .hooks import Call
 
 
 class _Proxy:

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from wrapper.compat import forward_slots
-from wrapper.errors import StateError
+from ..compat import forward_slots
+from ..errors import StateError
 
 _Kind = TypeVar("_Kind", bound="Replacement")
 _ATTRIBUTE = "_replacement"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from wrapper.compat import (
+from ..compat import (
     LORA_SWITCHES,
     OFFLOAD_HOOKS,
     children_of,
@@ -24,8 +24,8 @@ from wrapper.compat import (
     saved_tensors_of,
     torch_hooks,
 )
-from wrapper.distributed.agreement import Evidence
-from wrapper.runtime.own_code import replaced_forward
+from ..distributed.agreement import Evidence
+from .own_code import replaced_forward
 
 SAMPLE_SIZE = 8  # numbers of each weight, evenly spaced from its first to its last
 _PLAIN = frozenset({bool, int, float, str})

@@ -4,9 +4,9 @@ from collections import Counter
 
 from torch import Tensor, nn
 
-from wrapper.compat import tree_leaves
-from wrapper.distributed.layout import History
-from wrapper.plans.language import Arguments
+from ..compat import tree_leaves
+from ..distributed.layout import History
+from ..plans.language import Arguments
 
 # More forwards than this between two steps are not guidance branches: the pipeline does not step its scheduler.
 _MOST_BRANCHES = 4

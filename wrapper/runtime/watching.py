@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from wrapper.distributed.mesh import Mesh
+from ..distributed.mesh import Mesh
 
 
 class Step(NamedTuple):

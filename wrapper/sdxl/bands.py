@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from wrapper.distributed.collectives import Group, all_gather
-from wrapper.distributed.segments import share
+from ..distributed.collectives import Group, all_gather
+from ..distributed.segments import share
 
 
 class Bands:

@@ -13,7 +13,7 @@ from diffusers.models.unets import unet_2d_blocks as blocks
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from wrapper.errors import UnsupportedError
+from ..errors import UnsupportedError
 
 # A model's other children make embeddings of the time and the text, which every rank has whole.
 _ON_THE_MAPS_WAY = ("conv_", "down_blocks", "mid_block", "up_blocks", "controlnet_")

@@ -7,23 +7,23 @@ import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor
 
-from wrapper.attention import kernels
-from wrapper.attention.call import AttentionCall, as_autocast_would, note_modes
-from wrapper.compat import function_modes, tree_leaves, tree_map_only
-from wrapper.distributed.collectives import all_gather
-from wrapper.distributed.layout import Layout
-from wrapper.errors import UnsupportedError, UsageError
-from wrapper.models.refused import PAG_PROCESSORS
-from wrapper.plans.language import LOCAL, Arguments, Batched, Plan
-from wrapper.plans.registry import offer_plan
-from wrapper.reports import note_fallback
-from wrapper.runtime.division import divide, set_options
-from wrapper.runtime.features import setup_of
-from wrapper.runtime.pipeline import Pipeline
-from wrapper.sdxl.bands import Bands
-from wrapper.sdxl.known_layers import refuse_unknown_layers
-from wrapper.spatial.exchange import BandExchange
-from wrapper.spatial.layers import LAYERS
+from ..attention import kernels
+from ..attention.call import AttentionCall, as_autocast_would, note_modes
+from ..compat import function_modes, tree_leaves, tree_map_only
+from ..distributed.collectives import all_gather
+from ..distributed.layout import Layout
+from ..errors import UnsupportedError, UsageError
+from ..models.refused import PAG_PROCESSORS
+from ..plans.language import LOCAL, Arguments, Batched, Plan
+from ..plans.registry import offer_plan
+from ..reports import note_fallback
+from ..runtime.division import divide, set_options
+from ..runtime.features import setup_of
+from ..runtime.pipeline import Pipeline
+from ..spatial.exchange import BandExchange
+from ..spatial.layers import LAYERS
+from .bands import Bands
+from .known_layers import refuse_unknown_layers
 
 __all__ = ["parallelize_unet"]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from wrapper.distributed.collectives import Group, Transfer
-from wrapper.distributed.layout import History
+from ..distributed.collectives import Group, Transfer
+from ..distributed.layout import History
 
 
 class BandExchange:

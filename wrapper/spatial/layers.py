@@ -10,11 +10,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from wrapper.distributed.layout import Layout
-from wrapper.errors import UnsupportedError
-from wrapper.plans.language import LayerRule, Methods
-from wrapper.spatial.exchange import BandExchange
-from wrapper.spatial.moments import local_moments, merge_moments, normalise
+from ..distributed.layout import Layout
+from ..errors import UnsupportedError
+from ..plans.language import LayerRule, Methods
+from .exchange import BandExchange
+from .moments import local_moments, merge_moments, normalise
 
 Convolution = TypeVar("Convolution", nn.Conv2d, nn.Conv3d)
 

@@ -10,12 +10,12 @@ from diffusers import WanAnimateTransformer3DModel, WanTransformer3DModel, WanVA
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanAttentionBlock
 from diffusers.models.transformers import transformer_wan, transformer_wan_animate
 
-from wrapper.distributed.layout import Layout
-from wrapper.memory.vae import register_vae
-from wrapper.plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, split_if_per_token
-from wrapper.plans.registry import offer_plan
-from wrapper.runtime.division import divide
-from wrapper.runtime.pipeline import Pipeline
+from ..distributed.layout import Layout
+from ..memory.vae import register_vae
+from ..plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, split_if_per_token
+from ..plans.registry import offer_plan
+from ..runtime.division import divide
+from ..runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

@@ -9,11 +9,11 @@ from diffusers.models.controlnets import controlnet_z_image
 from diffusers.models.transformers import transformer_z_image
 from torch import Tensor
 
-from wrapper.distributed.layout import Layout
-from wrapper.plans.language import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split
-from wrapper.plans.registry import offer_plan
-from wrapper.runtime.division import divide
-from wrapper.runtime.pipeline import Pipeline
+from ..distributed.layout import Layout
+from ..plans.language import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split
+from ..plans.registry import offer_plan
+from ..runtime.division import divide
+from ..runtime.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
