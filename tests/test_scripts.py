@@ -87,7 +87,11 @@ def test_installed_outside_the_checkout(source, tmp_path):
             run("git", *command, cwd=copy)
         target = f"git+{copy.as_uri()}"
     run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", site, target)
-    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"wrapper", "bin"}
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} - {"__pycache__"} == {
+        "wrapper",
+        "dit_wrapper.py",
+        "bin",
+    }
     assert run(sys.executable, "-c", "import wrapper; print(wrapper.__file__)", PYTHONPATH=str(site)).startswith(
         str(site)
     )

@@ -44,6 +44,14 @@ MODELS = {
 }
 
 
+# Given no size, these would stretch a picture to their default. They get its shape, at their default's area.
+KEEPING_THE_PICTURES_SHAPE = (
+    "WanImageToVideoPipeline",
+    "WanImage2VideoModularPipeline",
+    "Wan22Image2VideoModularPipeline",
+)
+
+
 def resolve_model(name: str) -> tuple[str, dict[str, Any]]:
     """The folder or hub id, and the defaults that the command has for it."""
     if Path(name).is_dir():

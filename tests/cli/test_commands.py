@@ -3,9 +3,7 @@
 import contextlib
 import io
 import json
-import os
 import re
-import signal
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -24,9 +22,10 @@ from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
 from wrapper.cli import media, options, prompts, records, verify
-from wrapper.cli.generate import _Progress
 from wrapper.cli.main import main
+from wrapper.cli.progress import Progress
 from wrapper.cli.runner import Runner
+from wrapper.cli.starting import start
 
 
 @pytest.fixture(scope="module")
@@ -44,16 +43,17 @@ def saved(tmp_path_factory):
     return words
 
 
-def command(*words):
+def command(*words, crf="0"):
     """The exit status, and what was printed."""
-    lossless = patch.object(media, "CRF", "0")  # Lossy coding would spread a difference of one level.
+    lossless = patch.object(media, "CRF", crf)  # Lossy coding would spread a difference of one level.
     with lossless, contextlib.redirect_stdout(io.StringIO()) as screen, contextlib.redirect_stderr(screen):
         return main([str(word) for word in words]), screen.getvalue()
 
 
-def generate(ranks, count, folder, *words):
+def generate(ranks, count, folder, *words, **settings):
     """The results in the folder, and what each rank printed."""
-    statuses, screens = zip(*ranks.run_uninitialised(count, command, *words, "--output_directory", folder), strict=True)
+    results = ranks.run_uninitialised(count, command, *words, "--output_directory", folder, **settings)
+    statuses, screens = zip(*results, strict=True)
     assert set(statuses) == {0}, screens
     return sorted(folder.glob("0*")), screens
 
@@ -81,7 +81,7 @@ def test_a_prompt_file_gives_the_stock_results_in_any_layout_and_resumes(ranks, 
 
     results[1].unlink()
     (tmp_path / "prompts.txt").write_text("\n".join([*texts, "new"]))
-    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "four").iterdir()}
+    before = {path: path.stat().st_mtime_ns for path in (tmp_path / "four").iterdir() if path.suffix != ".html"}
     results, screens = generate(ranks, 3, tmp_path / "four", *words, "--data_parallel_degree", 3)
     assert "2 to make, and 4 already" in screens[0] and "timings-2.json" in screens[0]
     assert before == {path: path.stat().st_mtime_ns for path in before}
@@ -117,7 +117,9 @@ def test_fingerprints_never_change(tmp_path):
 def inputs(tmp_path, monkeypatch):
     picture(100, 70).save(tmp_path / "photo.jpg")
     half_mask(100, 70).save(tmp_path / "mask.png")
-    (tmp_path / "clip.mp4").write_bytes(media.encode(np.random.default_rng(0).random((5, 80, 48, 3)), {}, 8)[0])
+    (tmp_path / "clip.mp4").write_bytes(
+        media.encode(media.Result(np.random.default_rng(0).random((5, 80, 48, 3))), {})[0]
+    )
     save_file(_lora_weights("flux", 0), tmp_path / "lora.safetensors")
     save_file({"unet.lora_A.weight": torch.zeros(1)}, tmp_path / "other.safetensors")
     CASES["flux-controlnet"].build().controlnet.save_pretrained(tmp_path / "controlnet")
@@ -160,10 +162,14 @@ def test_the_dtype_reaches_every_model(ranks, saved, inputs, tmp_path):
     assert ranks.run_uninitialised(1, _dtypes, *words, "--dtype", "bfloat16") == [{torch.bfloat16}]
 
 
-def _dtypes(*words):
+def runner_for(*words):
     settings = options.parse([str(word) for word in words])
-    runner = Runner(settings, prompts.from_options(settings))
-    runner.load(sharded=False)
+    outline, _, world = start(settings, rows := prompts.from_options(settings))
+    return Runner(outline, world, sharded=False), rows
+
+
+def _dtypes(*words):
+    runner, _ = runner_for(*words)
     return {getattr(runner.pipe, name).dtype for name in ("transformer", "controlnet", "vae", "text_encoder")}
 
 
@@ -195,17 +201,6 @@ def test_mistakes_that_need_the_model(ranks, saved, inputs, words, expected, tmp
     for status, screen in ranks.run_uninitialised(2, command, *line, *inputs(words)):
         assert status == 1 and expected in screen and "Traceback" not in screen
     assert not list(tmp_path.glob("out/*"))
-
-
-def test_a_signal_waits_for_the_file_and_a_failure_leaves_none(tmp_path):
-    with patch.object(os, "fsync", side_effect=OSError("The disk is full.")), pytest.raises(OSError):
-        media.write_new(tmp_path, "result", b"content", ".png")
-    assert not list(tmp_path.iterdir())
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with patch.object(os, "fsync", lambda _: signal.raise_signal(signal.SIGTERM)), pytest.raises(KeyboardInterrupt):
-        media.write_new(tmp_path, "result", b"content", ".png")
-    signal.signal(signal.SIGTERM, before)
-    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("result.png", b"content")]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("zimage", "float32"), ("zimage", "bfloat16"), ("wan", "bfloat16")])
@@ -260,11 +255,9 @@ def test_the_exchange_flag_reaches_attention(ranks, saved, exchange):
 
 
 def _described(*words):
-    settings = options.parse([str(word) for word in words])
-    runner = Runner(settings, rows := prompts.from_options(settings))
-    runner.load(sharded=False)
+    runner, rows = runner_for(*words)
     runner.divide()
-    runner.call(rows[0])
+    runner.make(rows)
     return wrapper.describe(runner.pipe)
 
 
@@ -274,15 +267,15 @@ def test_a_replica_in_its_warm_up_calls_is_not_taken_for_stopped(ranks, saved, t
 
 
 def _second_replica_is_slow(*words):
-    stock_call, collect = Runner.call, _Progress.collect
+    stock_call, collect = Runner.make, Progress.collect
 
     def slow_call(runner, *args):
         time.sleep(0.6 * runner.world.replica)
         return stock_call(runner, *args)
 
     with (
-        patch.object(Runner, "call", slow_call),
-        patch.object(_Progress, "collect", lambda progress, timings, _: collect(progress, timings, 1.5)),
+        patch.object(Runner, "make", slow_call),
+        patch.object(Progress, "collect", lambda progress, timings, _: collect(progress, timings, 1.5)),
     ):
         return command(*words)[0]
 

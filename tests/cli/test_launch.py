@@ -1,5 +1,6 @@
 """The installed command, with ranks that it starts itself."""
 
+import json
 import os
 import signal
 import subprocess
@@ -63,7 +64,10 @@ def test_stopping_ends_every_rank_and_keeps_what_is_finished(saved, start, stop,
     screen = process.communicate(timeout=25)[0]  # Less than torchrun would wait for a rank that does not end.
     assert process.returncode == status and expected in screen and "Traceback" not in screen, screen
     assert len(children) == 2 and not any(child.is_running() for child in children)
-    assert {PIL.Image.open(path).convert("RGB").size for path in tmp_path.iterdir()} == {(48, 80)}
+    assert {PIL.Image.open(path).convert("RGB").size for path in tmp_path.glob("0*")} == {(48, 80)}
+    if stop != "a killed rank":
+        timed = json.loads((tmp_path / "timings.json").read_text())["seconds"]
+        assert timed.keys() == {path.stem for path in tmp_path.glob("0*")} and (tmp_path / "index.html").exists()
 
 
 def test_killing_the_command_ends_ranks_that_are_still_importing(saved, start, tmp_path):  # noqa: F811

@@ -45,7 +45,15 @@ def test_cache_dits_names():
         ("--ulyses_degree 2", "Did you mean --ulysses_degree?"),
         ('--cache_method fbcache --cache_config {"scm_policy":1}', "has scm_policy, but fbcache takes only threshold"),
         ("--cache_method fbcache --cache_config [1]", "must be a JSON object"),
-        ("--height 0", "--height: must be at least 1"),
+        ("--height 1", "--height: must be at least 8"),
+        ("--height 10000 --width 10000", "The limit is 67,108,864 pixels"),
+        ("--num_inference_steps 1000000", "must be at most 10,000"),
+        ("--timeout 1e30", "--timeout: must be at most"),
+        ("--lora styles/mistyped.safetensors", "The LoRA styles/mistyped.safetensors is no file"),
+        ("--lora someone/mistyped", "no model of that name can be reached"),
+        ('--pipeline_arguments {"output_type":"pt"}', "The command sets `output_type` itself"),
+        ("--transformer nowhere.gguf", "--transformer needs a file"),
+        ("--input_images docs --input mask_image=docs", "Only one input can be a folder"),
         ("--guidance_scale nan", "--guidance_scale: must be at least 0"),
         ("--ring_degree 3 --nproc_per_node 4", "multiply to 3"),
         ("--model ./nowhere", "is not a folder, a hub id"),
@@ -78,7 +86,7 @@ def _xdit_flags():
     return list(xFuserArgs.add_runner_args(FlexibleArgumentParser())._option_string_actions)
 
 
-@pytest.mark.parametrize(("word", "status"), [("--help", 0), ("--use_teacache", 1)])
+@pytest.mark.parametrize(("word", "status"), [("--help", 0), ("--version", 0), ("--use_teacache", 1)])
 def test_help_and_mistakes_import_no_torch(word, status):
     command = [sys.executable, "-X", "importtime", "-m", "wrapper.cli", *LINE, word]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -103,5 +103,5 @@ def test_a_notebook_with_its_own_functions_and_an_interrupt(tmp_path):
 
 
 def test_both_names_give_the_same_objects():
-    code = "import wrapper, dit_wrapper.cache.settings as s, dit_wrapper as d; assert d is wrapper and s.DBCache is d.DBCache"
+    code = "import wrapper, dit_wrapper.errors as e, dit_wrapper as d; assert d is wrapper and e is wrapper.errors"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,6 +1,5 @@
 """Starting this node's ranks through torchrun."""
 
-import ctypes
 import json
 import logging
 import os
@@ -14,22 +13,14 @@ from contextlib import suppress
 
 import psutil
 
+from ..processes import PARENT_VARIABLE
+
 # The ranks get their arguments here. On its command line, torchrun would expand "$$" and "${local_rank}" in a prompt.
 ARGUMENTS_VARIABLE = "DIT_WRAPPER_ARGUMENTS"
-_COMMAND_VARIABLE = "DIT_WRAPPER_COMMAND_PID"
-_PR_SET_PDEATHSIG = 1
 
 
 def is_rank() -> bool:
     return "WORLD_SIZE" in os.environ and "RANK" in os.environ
-
-
-def end_with_the_command() -> None:
-    """In a rank that the command has started: have the kernel end it when the command ends, however that happens."""
-    if command := os.environ.get(_COMMAND_VARIABLE):
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != int(command):  # It has ended already.
-            sys.exit(1)
 
 
 def start_ranks(options: Namespace, words: Sequence[str]) -> int:
@@ -46,12 +37,12 @@ def start_ranks(options: Namespace, words: Sequence[str]) -> int:
     meeting = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     meeting = ["--standalone", "--local_addr=127.0.0.1"] if is_alone else meeting
     os.environ[ARGUMENTS_VARIABLE] = json.dumps(words)
-    os.environ[_COMMAND_VARIABLE] = str(os.getpid())
+    os.environ[PARENT_VARIABLE] = str(os.getpid())
     threading.Thread(target=_wake_frozen_ranks, daemon=True).start()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     logging.disable(logging.ERROR)
     try:
-        torchrun.run(torchrun.parse_args([*meeting, f"--nproc_per_node={count}", "-m", "wrapper.cli"]))
+        torchrun.run(torchrun.parse_args([*meeting, f"--nproc_per_node={count}", "-m", "dit_wrapper"]))
     except SignalException as stop:
         print("\ndit-wrapper: Stopped. Finished results are kept, and the same command goes on.", file=sys.stderr)
         return 128 + stop.sigval
@@ -77,6 +68,6 @@ def _wake_frozen_ranks() -> None:
 
 def _is_rank_process(process: psutil.Process) -> bool:
     try:
-        return "wrapper.cli" in process.cmdline()
+        return "dit_wrapper" in process.cmdline()
     except psutil.NoSuchProcess:  # It has just ended.
         return True

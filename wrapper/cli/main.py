@@ -1,36 +1,46 @@
 """The command's entry point. Everything that can be checked without torch is checked before it is imported."""
 
-import importlib
 import json
 import os
 import signal
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import WrapperError
-from . import launch, options, prompts
+from ..processes import end_with_the_parent
+from . import launch, options, prompts, screen
 
 
 def main(words: Sequence[str] | None = None) -> int:
     if words is None:
         words = json.loads(os.environ.get(launch.ARGUMENTS_VARIABLE, "null")) or sys.argv[1:]
-        launch.end_with_the_command()
+        end_with_the_parent()
         # Python's own handler would wait for a collective to return, and print a traceback on every rank.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    verbose = "--verbose" in words
     try:
-        settings = options.parse(words)
-        rows = prompts.from_options(settings)
-        if settings.command != "plan" and not launch.is_rank():
-            return launch.start_ranks(settings, words)
-        importlib.import_module(f"wrapper.cli.{settings.command}").run(settings, rows)
+        with screen.only_our_lines(verbose):
+            return _run(options.parse(words), words)
     except Exception as error:
-        is_mistake = isinstance(error, ValueError | OSError | WrapperError)
+        is_mistake = isinstance(error, ValueError | OSError | WrapperError) and not verbose
         report = f"dit-wrapper: {error}\n" if is_mistake else traceback.format_exc()
         if _is_first_to_fail():
-            print(report, end="", file=sys.stderr, flush=True)
+            # Another rank cannot close the first one's progress bar.
+            print("" if screen.is_first_rank() else "\n", report, sep="", end="", file=sys.stderr, flush=True)
         return 1
+
+
+def _run(settings: Namespace, words: Sequence[str]) -> int:
+    if settings.command == "serve":
+        return screen.import_quietly(f"{__package__}.serve", settings.verbose).run(settings)
+    if settings.command != "plan" and not launch.is_rank():
+        prompts.from_options(settings)  # For its errors. Each rank reads the prompts for itself.
+        return launch.start_ranks(settings, words)
+    rows = prompts.from_options(settings)
+    screen.import_quietly(f"{__package__}.{settings.command}", settings.verbose).run(settings, rows)
     return 0
 
 

@@ -1,132 +1,185 @@
-"""What a model's configuration and the options say of a run, before any weight is read."""
+"""What a model's configuration says of it, before any weight is read."""
 
+import functools
 import inspect
-import os
+import runpy
 from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from math import isqrt
 from typing import Any
 
 import diffusers
 import torch
-import transformers
-from diffusers import DiffusionPipeline
-from diffusers.models.attention_processor import Attention
+from diffusers import DiffusionPipeline, ModularPipeline
+from diffusers.configuration_utils import FrozenDict
 from torch import nn
-
-import wrapper.families  # noqa: F401 (registers the plans)
 
 from ..degrees import Degrees, Workload
 from ..errors import UsageError
+from ..families import check_is_plan, register_plan
+from ..memory.modular import is_modular, saved_components
 from ..plans.language import LOCAL
 from ..plans.paths import find
-from ..runtime.adapter import DENOISERS, denoisers_of, is_guided
+from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
 from ..runtime.division import plan_of
-from .prompts import Prompt
 
-_CALL_FLAGS = (
-    "height", "width", "num_frames", "num_inference_steps", "max_sequence_length", "guidance_scale",
-    "guidance_scale_2", "true_cfg_scale",
-)  # fmt: skip
+RATES = ("frame_rate", "fps")  # as pipelines name the argument
 _VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
-_FRAMES_PER_LATENT = ("vae_scale_factor_temporal", "vae_temporal_scale_factor", "vae_temporal_compression_ratio")
 
 
-@dataclass(frozen=True)
 class Outline:
-    pipe: DiffusionPipeline  # with its denoisers and VAE on the meta device, and no other model
-    arguments: dict[str, Any]  # of each call, but for the prompt and the input files
-    workload: Workload
+    """`shell` is a pipeline with its denoisers and VAE on the meta device, and with no other model."""
 
-    @staticmethod
-    def of(options: Namespace, prompts: list[Prompt]) -> "Outline":
-        index = diffusers.DiffusionPipeline.load_config(options.model)
-        pipeline_class = _pipeline_class(options, index["_class_name"])
-        arguments = _call_arguments(options, pipeline_class)
-        negative = next((row.negative_prompt for row in prompts if row.negative_prompt is not None), None)
-        given = {**options.inputs, **arguments} | ({} if negative is None else {"negative_prompt": negative})
-        defaults = _defaults(pipeline_class.__call__)
-        if unknown := sorted(given.keys() - defaults.keys()):
-            raise UsageError(
-                f"{pipeline_class.__name__} takes no `{unknown[0]}`. Leave it out, or give another --pipeline."
-            )
+    def __init__(self, options: Namespace) -> None:
+        self.options = options
+        asked = _diffusers_class(options.pipeline) if options.pipeline else DiffusionPipeline
+        self.is_modular = is_modular(options.model, asked)
+        self.shell = _modular_shell(options.model) if self.is_modular else _classic_shell(options.model, asked)
+        if not denoisers_of(self.shell):
+            raise UsageError(f"{type(self.shell).__name__} has no transformer or UNet to divide.")
+        self.denoiser = denoisers_of(self.shell)[0]
+        if options.plan:
+            _register_own_plan(options.plan, type(self.denoiser))
 
-        pipe, call = _empty_pipeline(pipeline_class, options.model, index), defaults | given
-        if not denoisers_of(pipe):
-            raise UsageError(f"{pipeline_class.__name__} has no transformer or UNet to divide.")
-        plan = plan_of(denoisers_of(pipe)[0])
-        pipe._guidance_scale = call.get("guidance_scale")
-        guided = plan.guidance is not None and is_guided(pipe, call)
-        # Bands of a UNet trade no heads.
-        heads = 1 if plan.layers else head_count(self_attention(denoisers_of(pipe)[0])[0])
-        return Outline(pipe, arguments, Workload(heads, _tokens(pipe, call), guided, len(prompts)))
+    def pipeline_class(self, inputs: Collection[str]) -> type[DiffusionPipeline]:
+        """The first of the saved class and its variants that takes all of these arguments."""
+        if self.is_modular or self.options.pipeline:
+            return type(self.shell)
+        stem = type(self.shell).__name__.removesuffix("Pipeline") + ("ControlNet" if self.options.controlnet else "")
+        names = [f"{stem}{variant}Pipeline" for variant in _VARIANTS]
+        classes = [getattr(diffusers, name) for name in names if hasattr(diffusers, name)] or [
+            _diffusers_class(names[0])
+        ]
+        return next((each for each in classes if set(inputs) <= defaults_of(each.__call__).keys()), classes[0])
 
-    def degrees(self, options: Namespace, ranks: int | None = None) -> Degrees:
-        degrees = options.degrees or self.workload.layouts(ranks or int(os.environ["WORLD_SIZE"]))[0]
+    def defaults(self, inputs: Collection[str]) -> dict[str, Any]:
+        """Each argument of a call with these inputs. A guider's scale counts as one."""
+        own = self._modular_defaults if self.is_modular else defaults_of(self.pipeline_class(inputs).__call__)
+        return {**self._guider_defaults, **own}
+
+    @functools.cached_property
+    def _modular_defaults(self) -> dict[str, Any]:
+        return self.shell.default_call_parameters
+
+    @property
+    def _guider_defaults(self) -> dict[str, Any]:
+        guider = guiders_of(self.shell).get("guider")
+        return {"guidance_scale": guider.guidance_scale} if hasattr(guider, "guidance_scale") else {}  # type: ignore[union-attr]
+
+    @property
+    def makes_video(self) -> bool:
+        return bool({"num_frames", "video"} & self.defaults(self.options.inputs).keys())
+
+    @property
+    def makes_sound(self) -> bool:
+        parts = saved_components(self.shell) if self.is_modular else self.shell.config
+        return any(parts.get(name) not in (None, [None, None]) for name in ("audio_vae", "sound_tokenizer"))
+
+    def rate_with_sound(self, call: dict[str, Any]) -> float | None:
+        """The frames a second that keep time with the pipeline's sound, if it makes any."""
+        rates = (*map(call.get, RATES), getattr(self.shell, "fps", None))
+        return next(filter(None, rates), None) if self.makes_sound else None
+
+    def is_guided(self, call: dict[str, Any]) -> bool:
+        if self._guider_defaults:
+            return call["guidance_scale"] > 1
+        self.shell._guidance_scale = call.get("guidance_scale") or 0
+        return is_guided(self.shell, call)
+
+    @functools.cached_property
+    def token_side(self) -> int:
+        """In pixels. Some pipelines fold patches into the channels themselves."""
+        config, vae = self.denoiser.config, getattr(self.shell, "vae", None)
+        channels = _first(vae, "latent_channels", "z_dim") or 1
+        folded = isqrt((config.get("out_channels") or config.get("in_channels") or 0) // channels)
+        patch = int(torch.tensor(config.get("all_patch_size") or config.get("patch_size") or 1).max())
+        stages = _first(vae, "block_out_channels", "dim_mult") or range(4)
+        ratio = _first(vae, "scale_factor_spatial", "spatial_compression_ratio") or 2 ** (len(stages) - 1)
+        return ratio * max(patch, folded, 1)
+
+    @property
+    def frames_per_token(self) -> int:
+        names = ("scale_factor_temporal", "temporal_compression_ratio", "temporal_expansions")
+        return int(torch.tensor(_first(getattr(self.shell, "vae", None), *names) or 4).prod())
+
+    def workload(self, call: dict[str, Any], prompts: int) -> Workload:
+        """Its tokens are those of the image or video that is made. The text's and the inputs' are not known yet."""
+        rows, columns = (max(1, (call.get(side) or 1024) // self.token_side) for side in ("height", "width"))
+        frames = ((call.get("num_frames") or 49) - 1) // self.frames_per_token + 1 if self.makes_video else 1
+        if (degrees := self.options.degrees) and degrees.ranks == degrees.data_parallel_degree:
+            heads, guided = 1, False  # Nothing is divided, so a model with no plan will do.
+        else:
+            plan = plan_of(self.denoiser)
+            heads = 1 if plan.layers else head_count(self_attention(self.denoiser)[0])  # Bands trade no heads.
+            guided = bool(plan.pipelines) and self.is_guided(call)
+        return Workload(heads, frames * rows * columns, guided, prompts)
+
+    def degrees(self, workload: Workload, ranks: int) -> Degrees:
+        degrees = self.options.degrees or workload.layouts(ranks)[0]
         replica = degrees.ranks // degrees.data_parallel_degree
-        if options.fully_shard_degree not in (None, 1, replica):
+        if self.options.fully_shard_degree not in (None, 1, replica):
             raise UsageError(f"Weights are sharded over a replica, so --fully_shard_degree must be {replica}.")
         return degrees
 
 
-def self_attention(model: nn.Module) -> list[Attention]:
+def self_attention(model: nn.Module) -> list[nn.Module]:
     """The attention layers that communicate."""
     paths = [path for path, rule in plan_of(model).attention.items() if rule is not LOCAL]
     layers = [layer for path in paths for layer in find(model, path)]
     return [layer for layer in layers if not getattr(layer, "is_cross_attention", False)]
 
 
-def head_count(layer: Attention) -> int:
-    return layer.heads if hasattr(layer, "heads") else layer.num_heads
+def head_count(layer: nn.Module) -> int:
+    return _first(layer, "heads", "num_heads", "num_attention_heads") or 1
 
 
-def _defaults(function: Callable[..., object]) -> dict[str, Any]:
+@functools.cache
+def defaults_of(function: Callable[..., object]) -> dict[str, Any]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     named = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
     return {item.name: None if item.default is item.empty else item.default for item in named}
 
 
-def _pipeline_class(options: Namespace, saved_name: str) -> type[DiffusionPipeline]:
-    """The first of the saved class and its variants that takes all the inputs."""
-    stem = saved_name.removesuffix("Pipeline") + ("ControlNet" if options.controlnet else "")
-    names = [options.pipeline] if options.pipeline else [f"{stem}{variant}Pipeline" for variant in _VARIANTS]
-    classes = [getattr(diffusers, name) for name in names if hasattr(diffusers, name)]
-    if not classes:
-        raise UsageError(f"diffusers {diffusers.__version__} has no {names[0]}. Name its pipeline with --pipeline.")
-    return next((each for each in classes if options.inputs.keys() <= _defaults(each.__call__).keys()), classes[0])
+def _first(module: nn.Module | None, *names: str) -> Any:
+    """Models have several names for the same thing, in their attributes or their configuration."""
+    known = {} if module is None else {**getattr(module, "config", {}), **vars(module)}
+    return next(filter(None, map(known.get, names)), None)
 
 
-def _call_arguments(options: Namespace, pipeline_class: type[DiffusionPipeline]) -> dict[str, Any]:
-    arguments = {name: getattr(options, name) for name in _CALL_FLAGS if getattr(options, name) is not None}
-    defaults = _defaults(pipeline_class.__call__)
-    # As in xDiT: where a pipeline has only true guidance, --guidance_scale means that.
-    if "guidance_scale" in arguments and "true_cfg_scale" in defaults and defaults.get("guidance_scale") is None:
-        arguments.setdefault("true_cfg_scale", arguments.pop("guidance_scale"))
-    if options.resize_input_images and "height" not in defaults:  # The inputs carry the size.
-        del arguments["height"], arguments["width"]
-    return arguments | (options.pipeline_arguments or {})
+def _diffusers_class(name: str) -> type:
+    found = getattr(diffusers, name, None)
+    if not (isinstance(found, type) and issubclass(found, DiffusionPipeline | ModularPipeline)):
+        raise UsageError(f"diffusers {diffusers.__version__} has no {name}. Name its pipeline with --pipeline.")
+    return found
 
 
-def _empty_pipeline(pipeline_class: type[DiffusionPipeline], model: str, index: dict[str, Any]) -> DiffusionPipeline:
-    parts = _defaults(pipeline_class.__init__)
-    parts |= {name: index[name] for name in parts.keys() & index.keys() if not isinstance(index[name], list)}
-    for name in {*DENOISERS, "vae"} & parts.keys():
-        if class_name := index.get(name, [None, None])[1]:
-            model_class = getattr(diffusers, class_name)
-            with torch.device("meta"):
-                parts[name] = model_class.from_config(model_class.load_config(model, subfolder=name))
-    if "processor" in parts and index.get("processor", [None])[0]:  # It has no weights, and pipelines may try it out.
-        parts["processor"] = transformers.AutoProcessor.from_pretrained(model, subfolder="processor")
-    return pipeline_class(**parts)
+def _classic_shell(model: str, asked: type) -> DiffusionPipeline:
+    """It is not constructed, because many constructors try their tokenizers out."""
+    index = DiffusionPipeline.load_config(model)
+    shell: Any = object.__new__(_diffusers_class(index["_class_name"]) if asked is DiffusionPipeline else asked)
+    vars(shell)["_internal_dict"] = FrozenDict(defaults_of(type(shell).__init__) | index)
+    for name in {*DENOISERS, "vae", "guider"} & index.keys():
+        if class_name := index[name][1]:
+            vars(shell)[name] = _empty(getattr(diffusers, class_name), model, name)
+    return shell
 
 
-def _tokens(pipe: DiffusionPipeline, call: dict[str, Any]) -> int:
-    """Those of the image or video that is made. The text's and the inputs' are not known yet."""
-    height, width = (call.get(side) or 1024 for side in ("height", "width"))
-    if not hasattr(pipe, "video_processor"):
-        side = pipe.image_processor.config.vae_scale_factor
-        return max(1, height // side) * max(1, width // side)
-    patch = int(torch.tensor(denoisers_of(pipe)[0].config.patch_size).max())
-    side = pipe.video_processor.config.vae_scale_factor * patch
-    stride = next((getattr(pipe, name) for name in _FRAMES_PER_LATENT if hasattr(pipe, name)), 4)
-    return (((call.get("num_frames") or 49) - 1) // stride + 1) * max(1, height // side) * max(1, width // side)
+def _modular_shell(model: str) -> ModularPipeline:
+    shell = ModularPipeline.from_pretrained(model)
+    for name, spec in saved_components(shell).items():
+        if name in (*DENOISERS, "vae"):
+            vars(shell)[name] = _empty(spec.type_hint, spec.pretrained_model_name_or_path, spec.subfolder)
+    return shell
+
+
+def _empty(model_class: Any, repository: str, subfolder: str) -> Any:
+    with torch.device("meta"):
+        return model_class.from_config(model_class.load_config(repository, subfolder=subfolder))
+
+
+def _register_own_plan(file: str, model_class: type) -> None:
+    names = runpy.run_path(file)
+    if (plan := names.get("PLAN", names.get("plan"))) is None:
+        raise UsageError(f"--plan {file} must define PLAN = wrapper.Plan(...).")
+    check_is_plan(plan)
+    register_plan(model_class, plan)

@@ -4,15 +4,16 @@ import os
 from argparse import Namespace
 
 import torch
+from torch import nn
 
 from ..costs import LINKS, estimate_forward
-from ..degrees import Degrees
+from ..degrees import Degrees, Workload
 from ..errors import UsageError
-from ..memory.shards import weights_per_rank
-from ..runtime.adapter import denoisers_of
 from ..runtime.division import plan_of
+from .advice import gigabytes_of_weights
 from .outline import Outline, head_count, self_attention
 from .prompts import Prompt
+from .starting import examine
 
 _COLUMNS = ("Work", "MB a step", *(f"On {link}" for link in LINKS), "Weights, GB", "--shard_dit")
 _LEGEND = """
@@ -25,21 +26,20 @@ def run(options: Namespace, prompts: list[Prompt]) -> None:
     ranks = int(os.environ.get("WORLD_SIZE", (options.nproc_per_node or torch.cuda.device_count()) * options.nnodes))
     if not ranks:
         raise UsageError("There is no GPU here to count. Give the number of ranks as --nproc_per_node.")
-    outline = Outline.of(options, prompts)
-    workload, chosen = outline.workload, outline.degrees(options, ranks)
+    outline, workload, chosen = examine(options, prompts, ranks)
     itemsize = getattr(torch, options.dtype).itemsize
+    name = outline.pipeline_class(options.inputs).__name__
     guidance = "guided" if workload.guided else "unguided"
-    print(f"{type(outline.pipe).__name__}: about {workload.tokens:,} tokens, {guidance}, {ranks} ranks\n")
+    print(f"{name}: about {workload.tokens:,} tokens, {guidance}, {ranks} ranks\n")
     print(_row(" ", "Layout", *_COLUMNS))
     for degrees in dict.fromkeys([*workload.layouts(ranks), chosen]):
-        cells = (*_step_cells(outline, degrees, itemsize), *_weight_cells(outline, degrees, itemsize))
+        cells = (*_step_cells(outline.denoiser, workload, degrees, itemsize), *_weight_cells(outline, degrees))
         print(_row("*" if degrees == chosen else " ", str(degrees), *cells))
     print(_LEGEND)
 
 
-def _step_cells(outline: Outline, degrees: Degrees, itemsize: int) -> list[str]:
+def _step_cells(model: nn.Module, workload: Workload, degrees: Degrees, itemsize: int) -> list[str]:
     """A rank's work and traffic, and the speed-up of a step on each link."""
-    workload, model = outline.workload, denoisers_of(outline.pipe)[0]
     branches = 2 if workload.guided else 1
     halves = min(degrees.cfg_degree, branches)
     sequence_ranks = degrees.ranks // degrees.data_parallel_degree // halves
@@ -48,7 +48,7 @@ def _step_cells(outline: Outline, degrees: Degrees, itemsize: int) -> list[str]:
         return [work, "-", *("-" for _ in LINKS)]
 
     layers = self_attention(model)
-    width = layers[0].to_q.out_features
+    width = next(layer for layer in layers[0].modules() if isinstance(layer, nn.Linear)).in_features
     sent = workload.traffic(degrees) * len(layers) * itemsize * width / head_count(layers[0])
     forwards = branches // halves  # that this rank makes in a step
     alone = estimate_forward(len(layers), width, workload.tokens, ranks=1, sent=0)
@@ -57,11 +57,10 @@ def _step_cells(outline: Outline, degrees: Degrees, itemsize: int) -> list[str]:
     return [work, f"{sent / 1e6:,.0f}", *(f"{speed_up:.1f}x" for speed_up in speed_ups)]
 
 
-def _weight_cells(outline: Outline, degrees: Degrees, itemsize: int) -> list[str]:
+def _weight_cells(outline: Outline, degrees: Degrees) -> list[str]:
     """A rank's weights, whole and sharded."""
-    models, replica = denoisers_of(outline.pipe), degrees.ranks // degrees.data_parallel_degree
-    sizes = [itemsize * sum(weights_per_rank(model, ranks) for model in models) for ranks in (1, replica)]
-    return [f"{size / 1e9:.1f}" for size in sizes]
+    replica = degrees.ranks // degrees.data_parallel_degree
+    return [f"{gigabytes_of_weights(outline, ranks):.1f}" for ranks in (1, replica)]
 
 
 def _row(mark: str, layout: str, *cells: str) -> str:

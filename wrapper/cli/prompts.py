@@ -1,30 +1,34 @@
-"""Prompts, from the command line or from a file."""
+"""The results that the command is asked for: from its flags, a prompt file, and a folder of inputs."""
 
-import csv
-import io
-import json
+import gc
 import re
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import webencodings
-
 from ..errors import UsageError
+from .limits import LARGEST_SEED, SEED
+from .settings import OWN_COLUMNS, SHORT_NAMES, Settings, check_settings, near_miss, setting_from_cell, with_settings
+from .tables import MOST_CHARACTERS, BadLine, column_name, read_rows
 
 MOST_PROMPTS = 1_000_000
-MOST_BYTES = 256 * 2**20
 _SEEDS = 2**63
-
-_Rows = Iterator[tuple[int, dict[str, Any]]]  # each row's line number, and its values by column
+_LONGEST_NAME = 100  # bytes
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Prompt(NamedTuple):
+    """One result."""
+
     prompt: str
     negative_prompt: str | None
     seed: int
+    settings: Settings = ()
+    name: str = ""  # with which its file's name starts, in place of its number
+
+
+_Row = tuple[str, str | None, int | None, Settings, str]  # the same, but its seed may still be open
 
 
 def from_options(options: Namespace) -> list[Prompt]:
@@ -32,109 +36,137 @@ def from_options(options: Namespace) -> list[Prompt]:
         options.prompt = [""]
     if bool(options.prompt) == bool(options.dataset_path):
         raise UsageError("Give either --prompt or --dataset_path.")
-    texts = [{"prompt": text} for text in options.prompt or ()]
-    rows = texts or read_file(Path(options.dataset_path), options.dataset_encoding)
-    negatives = options.negative_prompt or [None]
-    if len(negatives) not in (1, len(rows)):
-        raise UsageError(f"Give one --negative_prompt, or one for each of the {len(rows)} prompts.")
-    prompts, repeats = [], Counter[str]()
-    for index, row in enumerate(rows):
-        # Not by position: adding a line to a file then changes no other line's result.
-        seed = row.get("seed", (options.seed + repeats[row["prompt"]]) % _SEEDS)
-        repeats[row["prompt"]] += 1
-        prompts.append(Prompt(row["prompt"], row.get("negative_prompt", negatives[index % len(negatives)]), seed))
+    for text in (*(options.prompt or ()), *(options.negative_prompt or ())):
+        if _NOT_TEXT.search(text):
+            raise UsageError(f"The prompt {text!r:.60} is not UTF-8. Set the terminal to that, or use a prompt file.")
+    rows = [(text, None, None, (), "") for text in options.prompt or ()] or _Sheet(options).rows()
+    was_collecting = gc.isenabled()
+    gc.disable()  # It would go through a million rows again and again, to find nothing.
+    try:
+        return _expand(rows, options)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def safe_name(text: str) -> str:
+    """For the start of a file's name, on any system."""
+    name = re.sub(r"[^\w-]+", "_", text).strip("_-")
+    return name.encode()[:_LONGEST_NAME].decode(errors="ignore")
+
+
+def _expand(rows: Iterable[_Row], options: Namespace) -> list[Prompt]:
+    """Each row, for each file of a folder, and for each of --num_images_per_prompt."""
+    negatives, copies = options.negative_prompt or [None], range(options.num_images_per_prompt)
+    prompts: list[Prompt] = []
+    repeats: dict[object, int] = {}
+    count = 0
+    for count, (text, negative, own_seed, own_settings, own_name) in enumerate(rows, 1):
+        if negative is None:
+            negative = negatives[(count - 1) % len(negatives)]
+        variants = (
+            _for_each_file(options, own_settings, own_name) if options.each_input else ((own_settings, own_name),)
+        )
+        for settings, name in variants:
+            # Not by position: adding a line or a file then changes no other result.
+            key = (text, settings) if settings else text
+            earlier = repeats.get(key, 0)
+            repeats[key] = earlier + len(copies)
+            for copy in copies:
+                seed = (options.seed + earlier + copy) % _SEEDS if own_seed is None else own_seed + copy
+                prompts.append(Prompt(text, negative, seed % (LARGEST_SEED + 1) if copy else seed, settings, name))
+            if len(prompts) > MOST_PROMPTS:
+                raise UsageError(f"This is over the limit of {MOST_PROMPTS:,} results in one run. Split the work.")
+    if not count:
+        raise UsageError(f"{options.dataset_path} has no prompts.")
+    if len(negatives) not in (1, count):
+        raise UsageError(f"Give one --negative_prompt, or one for each of the {count} prompts.")
     return prompts
 
 
-def read_file(path: Path, encoding: str) -> list[dict[str, Any]]:
-    readers = {".txt": _lines, ".csv": _table, ".tsv": _table, ".jsonl": _json_lines, ".ndjson": _json_lines}
-    if not path.is_file() or path.suffix.lower() not in readers:
-        raise UsageError(f"{path} must be a file whose name ends in one of {', '.join(readers)}.")
-    too_large = f"{path} is over the limit of {MOST_PROMPTS:,} prompts and {MOST_BYTES >> 20} MiB. Split it."
-    if path.stat().st_size > MOST_BYTES:
-        raise UsageError(too_large)
-    rows = []
-    try:
-        for line, row in readers[path.suffix.lower()](io.StringIO(_decode(path, encoding), newline=None)):
-            rows.append(_checked(line, row))
-            if len(rows) > MOST_PROMPTS:
-                raise UsageError(too_large)
-    except _BadLine as error:
-        raise UsageError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
-    if not rows:
-        raise UsageError(f"{path} has no prompts.")
-    return rows
+def _for_each_file(options: Namespace, settings: Settings, name: str) -> Iterator[tuple[Settings, str]]:
+    argument, pattern, files = options.each_input
+    if f"inputs.{argument}" in dict(settings):  # The row has its own.
+        yield settings, name
+        return
+    for file in files:
+        own = tuple(file if item == pattern else item for item in options.inputs[argument])
+        yield (*settings, (f"inputs.{argument}", own)), safe_name(f"{Path(file).stem}-{name}")
 
 
-class _BadLine(Exception):
-    """Takes the line's number, and what is wrong with it."""
+class _Sheet:
+    def __init__(self, options: Namespace) -> None:
+        self.options, self.path = options, Path(options.dataset_path)
+        self.wanted = {column_name(name) for word in options.dataset_columns or () for name in word.split(",")} - {""}
+        self.columns = dict.fromkeys(OWN_COLUMNS, False)  # each that has been met, and whether it is a setting
+        self.known: dict[str, Settings] = {}
 
-
-def _decode(path: Path, encoding: str) -> str:
-    try:
-        text: str = webencodings.decode(path.read_bytes(), encoding, errors="strict")[0]
-    except LookupError:
-        raise UsageError(f"--dataset_encoding {encoding} is unknown. Try utf-8 or windows-1252.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise _BadLine(line, f"This is not {encoding}. Save the file as UTF-8, or give --dataset_encoding.") from None
-    # What pasting from a web page or a chat leaves behind, and the mark with which some Windows tools end a file.
-    return re.sub(r"(?<![^\r\n])```\w*(?![^\r\n])", "", text.replace("\xa0", " ").removesuffix("\x1a"))
-
-
-def _lines(file: io.StringIO) -> _Rows:
-    return ((number, {"prompt": line}) for number, line in enumerate(file, 1) if line.strip())
-
-
-def _json_lines(file: io.StringIO) -> _Rows:
-    for number, row in _lines(file):
+    def rows(self) -> Iterator[_Row]:
+        line = 0
         try:
-            value = json.loads(row["prompt"])
-        except (ValueError, RecursionError) as error:
-            raise _BadLine(number, f'Each line must be JSON, such as {{"prompt": "a cat"}} ({error}).') from None
-        yield number, {_column(key): item for key, item in value.items()} if type(value) is dict else {"prompt": value}
+            for line, row in read_rows(self.path, self.options.dataset_encoding):  # noqa: B007
+                yield self._checked(row)
+        except BadLine as error:
+            raise UsageError(f"{self.path}, line {error.args[0]}: {error.args[1]}") from None
+        except ValueError as error:
+            raise UsageError(f"{self.path}, line {line}: {error}" if line else str(error)) from None
+        self._account_for_columns()
 
+    def _checked(self, row: dict[str, Any]) -> _Row:
+        if not (prompt := self._text(row, "prompt")):
+            raise ValueError("There is no `prompt`. Fill it in, or remove the row.")
+        if len(row) == 1:
+            return prompt, None, None, (), ""
+        if (seed := row.get("seed")) is not None:
+            try:
+                seed = int(SEED.read(str(seed)))
+            except ValueError as error:
+                raise ValueError(f"`seed` {error}.") from None
+        if not row.keys() <= self.columns.keys():
+            self.columns |= {name: self._is_wanted(name) for name in row if name not in self.columns}
+        return prompt, self._text(row, "negative_prompt"), seed, *(self._settings(row) if self.wanted else ((), ""))
 
-def _table(file: io.StringIO) -> _Rows:
-    """The header is the first line with a `prompt` column. It also shows the delimiter."""
-    for top, line in enumerate(file, 1):  # noqa: B007
-        headers = {mark: [_column(cell) for cell in line.split(mark)] for mark in ",;\t|"}
-        if delimiter := next((mark for mark, header in headers.items() if "prompt" in header), None):
-            break
-    else:
-        raise _BadLine(1, "No column is named `prompt`. Add a header, or use a .txt file with a prompt on each line.")
-    header = headers[delimiter]
-    if any(header.count(name) > 1 for name in Prompt._fields):
-        raise _BadLine(top, "Two columns have the same name. Remove one.")
-    # With a single column, a comma can only be part of the prompt.
-    reader = csv.reader(file, delimiter=delimiter if len(header) > 1 else "\x1f", skipinitialspace=True, strict=True)
-    number = top + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise _BadLine(number, f"There are more cells than columns. Put quotes around text with {delimiter!r}.")
-            if any(cell.strip() for cell in cells) and [_column(cell) for cell in cells] != header:
-                yield number, {name: cell for name, cell in zip(header, cells, strict=False) if cell.strip()}
-            number = top + reader.line_num + 1
-    except csv.Error as error:
-        raise _BadLine(number, f'The quotes do not pair up ({error}). Write a quote within quotes as "".') from None
+    def _is_wanted(self, column: str) -> bool:
+        wanted = {SHORT_NAMES.get(name, name) for name in self.wanted}
+        return bool(wanted & {"all", SHORT_NAMES.get(column, column)})
 
+    def _settings(self, row: dict[str, Any]) -> tuple[Settings, str]:
+        cells = {name: cell for name, cell in row.items() if self.columns[name] and cell is not None}
+        name, key = safe_name(str(cells.pop("id", ""))), repr(cells)
+        if key not in self.known:
+            for column, cell in cells.items():
+                if isinstance(cell, str):
+                    self._text(cells, column)
+            settings = tuple(setting_from_cell(column, cell, self.path.parent) for column, cell in cells.items())
+            if len(dict(settings)) < len(settings):
+                raise ValueError("Two columns mean the same. Remove one.")
+            check_settings(with_settings(self.options, settings))
+            self.known[key] = settings
+        return self.known[key], name
 
-def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())
+    def _text(self, row: dict[str, Any], column: str) -> str | None:
+        if (text := row.get(column)) is None:
+            return None
+        if type(text) is not str or "\0" in text:
+            raise ValueError(f"`{column}` must be plain text, not {text!r:.60}.")
+        if len(text) > MOST_CHARACTERS:
+            raise ValueError(f"`{column}` has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+        if not text.isascii() and (found := _NOT_TEXT.search(text)):
+            if "\udc80" <= found[0] <= "\udcff":
+                encoding = self.options.dataset_encoding
+                raise ValueError(f"This is not {encoding}. Save the file as UTF-8, or give --dataset_encoding.")
+            raise ValueError(f"`{column}` has {found[0]!a}, which is half of a character. Complete it, or remove it.")
+        return text.strip()
 
-
-def _checked(line: int, row: dict[str, Any]) -> dict[str, Any]:
-    values = {name: row[name] for name in Prompt._fields if row.get(name) is not None}
-    for name in filter(values.__contains__, ("prompt", "negative_prompt")):
-        if not isinstance(text := values[name], str) or "\0" in text:
-            raise _BadLine(line, f"`{name}` must be plain text, not {text!r:.60}.")
-        values[name] = text.strip()
-    if not values.get("prompt"):
-        raise _BadLine(line, "There is no `prompt`. Fill it in, or remove the row.")
-    if "seed" in values:
-        digits = re.fullmatch(r"(\d{1,19})(\.0)?", str(values["seed"]).strip())  # pandas writes 7 as 7.0.
-        if digits is None:
-            raise _BadLine(line, f"`seed` must be a whole number in plain digits, not {values['seed']!r:.60}.")
-        values["seed"] = int(digits[1])
-    return values
+    def _account_for_columns(self) -> None:
+        present = {SHORT_NAMES.get(name, name) for name in self.columns}
+        if missing := sorted(name for name in self.wanted - {"all"} if SHORT_NAMES.get(name, name) not in present):
+            raise UsageError(f"--dataset_columns has `{missing[0]}`, but no row of {self.path} has a value for it.")
+        ignored = [name for name, is_used in self.columns.items() if not is_used and name not in OWN_COLUMNS]
+        if ignored and not self.wanted:
+            names = [
+                f"`{name}` (did you mean `{near_miss(name)}`?)" if near_miss(name) else f"`{name}`" for name in ignored
+            ]
+            self.options.notices.append(
+                f"These columns are ignored: {', '.join(names)}. To use them, give --dataset_columns all, or a list."
+            )

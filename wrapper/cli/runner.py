@@ -1,83 +1,44 @@
 """A pipeline on this rank, set up and called as the options say."""
 
-import time
-import warnings
 from argparse import Namespace
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import diffusers
 import numpy as np
 import torch
-import transformers
-from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers import DiffusionPipeline
 
-import wrapper
-
+from ..distributed.world import World
 from ..errors import UsageError
-from ..runtime.adapter import denoisers_of, stepping_models_of
-from ..runtime.hooks import Call
-from ..sdxl.sdxl_xfuser import parallelize_unet
-from .media import read_inputs
-from .outline import Outline
+from ..memory.loading import hide_progress_bars
+from ..runtime.adapter import denoisers_of, guiders_of
+from ..runtime.pipeline import take_over_calls
+from . import preparing
+from .arguments import call_arguments
+from .loras import Loras
+from .media import USUAL_FPS, Result, read_inputs
+from .outline import RATES, Outline, defaults_of
 from .prompts import Prompt
+from .settings import with_settings
+
+_PIXELS = ("images", "frames", "videos", "video")  # as pipelines name their results
 
 
 class Runner:
-    pipe: diffusers.DiffusionPipeline
-
-    def __init__(self, options: Namespace, prompts: list[Prompt]) -> None:
-        backends = [backend.value for backend in AttentionBackendName]
-        if options.attention_backend not in (None, *backends):
-            raise UsageError(f"--attention_backend {options.attention_backend} is not one of {', '.join(backends)}.")
-        self.options, self.outline, self.inputs = options, Outline.of(options, prompts), read_inputs(options)
-        self.degrees = self.outline.degrees(options)
-        self.world = wrapper.initialize(**asdict(self.degrees), timeout=options.timeout, exchange=options.exchange)
-        self.say(f"Layout: {self.degrees}{'' if options.degrees else ' (chosen; `dit-wrapper plan` lists the others)'}")
-        for library in (diffusers, transformers):
-            library.utils.logging.disable_progress_bar()
-
-    def say(self, text: str) -> None:
-        if self.world.rank == 0:
-            print(text, flush=True)
-
-    def load(self, sharded: bool) -> None:
-        """Load the pipeline, with everything that does not depend on the layout."""
-        options, device = self.options, self.world.device
-        pipeline_class, dtype, parts = type(self.outline.pipe), getattr(torch, options.dtype), {}
-        warnings.filterwarnings("ignore", "`torch_dtype`")  # The oldest diffusers that we support ignores `dtype`.
-        if options.controlnet:
-            parts["controlnet"] = diffusers.AutoModel.from_pretrained(options.controlnet, torch_dtype=dtype)
-        if sharded:
-            pipe = wrapper.load_pipeline(options.model, dtype=dtype, pipeline_class=pipeline_class, **parts)
-        else:
-            pipe = pipeline_class.from_pretrained(options.model, torch_dtype=dtype, **parts)
-        self.pipe = pipe
-        pipe.set_progress_bar_config(disable=True)
-        adapters = {f"lora_{index}": source for index, source in enumerate(options.lora or ())}
-        for name, source in adapters.items():
-            pipe.load_lora_weights(source, adapter_name=name)
-            if not any(name in names for names in pipe.get_list_adapters().values()):
-                raise UsageError(f"--lora {source} has no weights for {pipeline_class.__name__}. Leave it out.")
-        if adapters:
-            pipe.set_adapters(list(adapters), options.lora_scale)
-        if options.flow_shift is not None:
-            self._shift_flow(options.flow_shift)
-        for name in ("enable_tiling", "enable_slicing"):
-            if getattr(options, name):
-                getattr(pipe.vae, name)()
-        if options.attention_backend:
-            for model in stepping_models_of(pipe):
-                model.set_attention_backend(options.attention_backend)
-        if options.offload == "group":
-            # With streams, each rank would keep a pinned copy of all weights in the host's memory.
-            streams = {"use_stream": True, "low_cpu_mem_usage": True} if device.type == "cuda" else {}
-            pipe.enable_group_offload(device, offload_type="leaf_level", **streams)
-        elif options.offload:
-            getattr(pipe, f"enable_{options.offload}_cpu_offload")(device=device)
-        elif not sharded:
-            pipe.to(device)
-        if options.cache:
-            wrapper.enable_cache(pipe, options.cache)
+    def __init__(self, outline: Outline, world: World, sharded: bool) -> None:
+        """Loads the pipeline, with everything that does not depend on the layout."""
+        self.outline, self.options, self.world = outline, outline.options, world
+        options, pipeline_class = self.options, outline.pipeline_class(outline.options.inputs)
+        hide_progress_bars(keep_loading=world.rank == 0)
+        self.pipe = preparing.load(outline, pipeline_class, sharded)
+        self._loras = Loras(self.pipe, [*(options.lora or ()), *options.named_loras.values()])
+        self._scheduler, self._guider = self.pipe.scheduler, guiders_of(self.pipe).get("guider")
+        preparing.with_flow_shift(self._scheduler, options.flow_shift)  # It raises before the first call.
+        if not sharded:
+            preparing.place(self.pipe, options, world.device)
+        self._variants, self._is_divided = {pipeline_class: self.pipe}, False
+        self._prepare(self.pipe)
+        self._last_used = self.pipe
 
     def compile(self) -> None:
         if self.options.use_torch_compile:
@@ -85,33 +46,76 @@ class Runner:
                 model.compile_repeated_blocks()
 
     def divide(self) -> None:
-        options, pipe = self.options, self.pipe
-        if options.unet_mode:
-            warmup = {"warmup_steps": options.unet_warmup_steps} if options.unet_warmup_steps else {}
-            parallelize_unet(pipe, options.unet_mode, **warmup)
-        else:
-            wrapper.parallelize(pipe)
-        if options.use_parallel_vae:
-            wrapper.parallelize_vae(pipe)
-        if options.shard_dit:
-            wrapper.shard_weights(pipe, text_encoders=True)
-        if options.use_fp8_comms:
-            wrapper.enable_fp8_transfers(pipe)
+        self._is_divided = True
+        for pipe in self._variants.values():
+            preparing.divide(pipe, self.options)
 
-    def call(self, prompt: Prompt, callback: Call | None = None) -> tuple[np.ndarray, float]:
-        """Pixels (results, [frames,] rows, columns, channels) from 0 to 1, and the seconds that they took."""
-        texts = {name: text for name, text in prompt._asdict().items() if isinstance(text, str)}
-        arguments = {**self.outline.arguments, **self.inputs, **texts, "callback_on_step_end": callback}
-        torch.manual_seed(prompt.seed)  # A few pipelines draw from the global state even with a generator.
-        start = time.perf_counter()
-        pixels = self.pipe(**arguments, generator=torch.Generator().manual_seed(prompt.seed), output_type="np")[0]
-        if not np.isfinite(pixels).all():
-            raise UsageError(f"The result for {prompt.prompt!r:.80} is not finite. Try a wider --dtype.")
-        return np.asarray(pixels), time.perf_counter() - start
+    def make(self, prompts: Sequence[Prompt]) -> list[Result]:
+        """One call, for prompts with the same settings. A pipeline may return several results for a single one."""
+        return self.run(*self.call_for(prompts), prompts[0])
 
-    def _shift_flow(self, shift: float) -> None:
-        config = self.pipe.scheduler.config
-        names = [name for name in ("flow_shift", "shift") if name in config and not config.get("use_dynamic_shifting")]
-        if not names:
-            raise UsageError(f"This model's {type(self.pipe.scheduler).__name__} takes no --flow_shift. Leave it out.")
-        self.pipe.scheduler = self.pipe.scheduler.from_config({**config, names[0]: shift, "_use_default_values": []})
+    def run(self, pipe: DiffusionPipeline, arguments: dict[str, Any], first: Prompt) -> list[Result]:
+        torch.manual_seed(first.seed)  # A few pipelines draw from the global state even with a generator.
+        results = self.results(pipe(**arguments), first, arguments)
+        if not all(np.isfinite(result.pixels).all() for result in results):
+            raise UsageError(f"The result for {first.prompt!r:.80} is not finite. Try a wider --dtype.")
+        return results
+
+    def defaults_for(self, prompt: Prompt) -> dict[str, Any]:
+        return self.outline.defaults(with_settings(self.options, prompt.settings).inputs)
+
+    def call_for(self, prompts: Sequence[Prompt]) -> tuple[DiffusionPipeline, dict[str, Any]]:
+        """The pipeline, with all that is no argument set for this call, and the arguments."""
+        options = with_settings(self.options, prompts[0].settings)
+        pipe, arguments = self._variant_for(options), call_arguments(self.outline, options)
+        self._loras.use(options.lora or [], options.lora_scale)
+        pipe.scheduler = preparing.with_flow_shift(self._scheduler, options.flow_shift)
+        if self._guider is not None and "guidance_scale" not in defaults_of(type(pipe).__call__):
+            scale = {"guidance_scale": arguments.pop("guidance_scale")} if "guidance_scale" in arguments else {}
+            pipe.guider = self._guider.new(**scale)
+        if options.fps and self.outline.makes_sound:  # In any other pipeline, it only says how fast the frames play.
+            arguments = {name: options.fps for name in RATES if name in self.defaults_for(prompts[0])} | arguments
+        own: dict[str, list[Any]] = {
+            "prompt": [prompt.prompt for prompt in prompts],
+            "negative_prompt": [prompt.negative_prompt for prompt in prompts],
+            "generator": [torch.Generator().manual_seed(prompt.seed) for prompt in prompts],
+        }
+        given = {name: items if len(items) > 1 else items[0] for name, items in own.items() if items[0] is not None}
+        return pipe, {**arguments, **read_inputs(options), **given, "output_type": "np"}
+
+    def results(self, output: Any, prompt: Prompt, arguments: dict[str, Any]) -> list[Result]:
+        options = with_settings(self.options, prompt.settings)
+        values = output.values if self.outline.is_modular else output if isinstance(output, Mapping) else {}
+        name = next((name for name in _PIXELS if values.get(name) is not None), None)
+        pixels = np.asarray(output[0] if name is None else values[name])
+        pixels = pixels[None] if name == "video" and pixels.ndim == 4 else pixels
+        if (sound := next((values[name] for name in ("audio", "sound") if values.get(name) is not None), None)) is None:
+            return [Result(item, options.fps or USUAL_FPS) for item in pixels]
+        fps = self.outline.rate_with_sound(self.defaults_for(prompt) | arguments) or USUAL_FPS
+        sounds = torch.as_tensor(sound).float().cpu().reshape(len(pixels), -1, sound.shape[-1]).numpy()
+        sampling_rate = values.get("sampling_rate") or self._sampling_rate()
+        return [Result(item, round(fps), own, sampling_rate) for item, own in zip(pixels, sounds, strict=True)]
+
+    def _prepare(self, pipe: DiffusionPipeline) -> None:
+        hide_progress_bars(pipe)
+        preparing.add_cache(pipe, self.options)
+        take_over_calls(pipe)  # So that its steps can be watched, on one rank too.
+        if self._is_divided:
+            preparing.divide(pipe, self.options)
+
+    def _variant_for(self, options: Namespace) -> DiffusionPipeline:
+        pipeline_class = self.outline.pipeline_class(options.inputs)
+        if pipeline_class not in self._variants:
+            self._variants[pipeline_class] = preparing.variant_of(self.pipe, pipeline_class)
+            self._prepare(self._variants[pipeline_class])
+        pipe = self._variants[pipeline_class]
+        if pipe is not self._last_used and options.offload == "model":  # A pipeline frees only what it has hooked.
+            preparing.place(pipe, options, self.world.device)
+        self._last_used = pipe
+        return pipe
+
+    def _sampling_rate(self) -> int:
+        parts = (getattr(self.pipe, name, None) for name in ("vocoder", "sound_tokenizer", "audio_vae"))
+        configs = [part.config for part in parts if part is not None]
+        names = ("output_sampling_rate", "sampling_rate", "sample_rate")
+        return next(config[name] for config in configs for name in names if name in config)

@@ -1,9 +1,11 @@
 """`dit-wrapper verify`: the user's checkpoint and settings on one rank and in parallel."""
 
 import re
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +14,18 @@ import torch.distributed as dist
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
-import wrapper
-
+from ..distributed.world import shutdown
 from ..errors import UsageError
 from ..runtime.adapter import denoisers_of
-from .media import encode, write_new
+from .advice import advising
+from .arguments import completed
+from .folder import Folder
+from .media import USUAL_FPS, Result, encode
 from .prompts import Prompt
 from .records import Records
 from .runner import Runner
+from .screen import say
+from .starting import start
 
 _ALWAYS_ALLOWED = 1e-5
 _NUDGED_AT_ONCE = 1 << 20  # numbers. They pass through fp32, for which a whole output may not have room.
@@ -30,32 +36,34 @@ def run(options: Namespace, prompts: list[Prompt]) -> None:
     """Every rank makes the one-rank result for itself, so that none waits for another beyond the timeout."""
     if len(prompts) > 1:
         raise UsageError(f"verify takes one prompt, not {len(prompts)}.")
-    runner, (prompt,) = Runner(options, prompts), prompts
-    records = Records(options, runner.degrees)
-    runner.load(sharded=False)
-    with _rounding_differently(runner.pipe, runner.world.device):
-        rounded, _ = runner.call(prompt)
-    runner.compile()
-    alone, alone_seconds, alone_bytes = _measure(runner, prompt, warm_up=options.use_torch_compile)
-    runner.divide()
-    parallel, seconds, peak_bytes = _measure(runner, prompt, warm_up=True)
+    (outline, degrees, world), (prompt,) = start(options, prompts), prompts
+    folder, records = Folder(options.output_directory), Records(options, degrees, partial(completed, outline))
+
+    with advising(outline, degrees):
+        runner = Runner(outline, world, sharded=False)
+        with _rounding_differently(runner.call_for(prompts)[0], world.device):
+            rounded, _ = _call(runner, prompt)
+        runner.compile()
+        alone, alone_seconds, alone_bytes = _measure(runner, prompt, warm_up=options.use_torch_compile)
+        runner.divide()
+        parallel, seconds, peak_bytes = _measure(runner, prompt, warm_up=True)
 
     figures: list[tuple[float, ...]] = [()] * dist.get_world_size()
     dist.all_gather_object(figures, (_distance(parallel, alone), _distance(rounded, alone), seconds, peak_bytes))
     distance, rounding, seconds, peak_bytes = np.max(figures, 0)
     allowed = max(_ALWAYS_ALLOWED, _MARGIN * rounding)
-    runner.say(
+    say(
         f"Distance: {distance:.1e} (relative L2; {options.dtype} explains up to {allowed:.1e})\n"
         f"Speed-up: {alone_seconds / seconds:.2f} ({alone_seconds:.2f} s on one rank, {seconds:.2f} s in parallel)\n"
         f"Peak memory of a rank: {alone_bytes / 1e9:.2f} GB alone, {peak_bytes / 1e9:.2f} GB in parallel"
     )
-    if runner.world.rank == 0:
+    if world.rank == 0:
         difference = np.abs(parallel - alone)[0]
         panels = np.concatenate([alone[0], parallel[0], difference / max(difference.max(), 1 / 255)], -2)
-        path = write_new(records.folder, "verify", *encode(panels, records.record(prompt), options.fps))
-        runner.say(f"{path} shows one rank's result, the parallel one, and their difference, brightened.")
+        path = folder.write_new("verify", *encode(Result(panels, options.fps or USUAL_FPS), records.record(prompt)))
+        say(f"{path} shows one rank's result, the parallel one, and their difference, brightened.")
     dist.barrier()  # torchrun ends all ranks as soon as one fails.
-    wrapper.shutdown()
+    shutdown()
     if distance > allowed:
         raise UsageError(
             f"The results differ by more than {options.dtype} explains. "
@@ -82,15 +90,20 @@ def _rounding_differently(pipe: DiffusionPipeline, device: torch.device) -> Iter
         yield
 
 
+def _call(runner: Runner, prompt: Prompt) -> tuple[np.ndarray, float]:
+    began = time.perf_counter()
+    return np.stack([result.pixels for result in runner.make([prompt])]), time.perf_counter() - began
+
+
 def _measure(runner: Runner, prompt: Prompt, warm_up: bool) -> tuple[np.ndarray, float, int]:
     """The result, its seconds, and the peak of the GPU's memory or, with none, of the process's."""
     if warm_up:
-        runner.call(prompt)
+        _call(runner, prompt)
     if runner.world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        return *runner.call(prompt), torch.cuda.max_memory_allocated()
+        return *_call(runner, prompt), torch.cuda.max_memory_allocated()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    return *runner.call(prompt), 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+    return *_call(runner, prompt), 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:

@@ -3,7 +3,6 @@
 # Flags that are accepted with this one value, which changes nothing.
 HARMLESS_VALUES = {
     **dict.fromkeys(("tensor_parallel_degree", "pipefusion_parallel_degree", "text_encoder_tp_degree"), "1"),
-    "batch_size": "1",
     "output_type": "pil",
 }
 
@@ -13,17 +12,16 @@ ALTERNATIVES = {
     "pipefusion|pipeline_patch|num_layer_for_pp": "Use --ulysses_degree, which is exact, or --ring_degree.",
     "text_encoder_tp|fp8_t5|fp8_text": "Use --shard_dit, which also shards the text encoders.",
     "teacache": "Use --cache_method fbcache.",
-    "batch_size": "Each prompt is a call of its own. Use --data_parallel_degree to work on several at once.",
     "output_type": "Results are PNG or MP4 files. For anything else, call wrapper.parallelize(pipe) in a script.",
     "fp8_comms": "--use_fp8_comms scales each token and head, and needs no setting.",
-    "gemm|fp8_precision": "Give --model a checkpoint that is already quantised.",
+    "gemm|fp8_precision": "Give --model a checkpoint that is already quantised, or --transformer a GGUF file.",
     "attn|attention|vsa|ssta": "Use --attention_backend, which holds for every layer and step.",
     "vae_": "Use --use_parallel_vae or --enable_tiling.",
     "reshard|memory_efficient": "Use --shard_dit, which loads only each rank's part.",
     "low_cpu_mem": "Use --enable_group_cpu_offload alone.",
     "profile": "Use --num_iterations for timings, or torch.profiler in a script.",
     "determinism": "Use `dit-wrapper verify`.",
-    "distilled_transformer": "Use --lora, or give --model a folder that has those weights.",
+    "distilled_transformer": "Use --transformer or --lora.",
     "use_ray|ray_world": "Use --nnodes, or run the command under torchrun.",
 }
 

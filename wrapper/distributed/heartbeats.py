@@ -57,7 +57,8 @@ def store_for_heartbeats(group: dist.ProcessGroup) -> dist.Store | _Files:
     while isinstance(base, dist.PrefixStore):
         base = base.underlying_store
     if isinstance(base, dist.FileStore):  # The folder's name goes through the store, so that new groups get a new one.
-        return _Files(Path(f"{base.path}.{store.compare_set('folder', '', uuid.uuid4().hex).decode()}"))
+        name = store.compare_set("folder", "", uuid.uuid4().hex).decode()
+        return _Files(Path(f"{base.path}.{name}"))  # type: ignore[attr-defined]
     return store.clone()  # A connection of its own: a store's client is locked while anyone waits in it.
 
 

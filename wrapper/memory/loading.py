@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import huggingface_hub.utils
 import torch
 import transformers
 from diffusers import DiffusionPipeline, ModularPipeline
@@ -83,10 +84,14 @@ def load_stock_pipeline(
     return pipe
 
 
-def hide_progress_bars(pipe: DiffusionPipeline | ModularPipeline | None = None) -> None:
-    """Those of the libraries, and of this pipeline. Every rank would show its own."""
-    for library in (diffusers, transformers):
-        library.utils.logging.disable_progress_bar()
+def hide_progress_bars(pipe: DiffusionPipeline | ModularPipeline | None = None, keep_loading: bool = False) -> None:
+    """Those of this pipeline, and of the libraries. Every rank would show its own."""
+    transformers.utils.logging.disable_progress_bar()  # It turns the hub's off too.
+    if keep_loading:
+        diffusers.utils.logging.enable_progress_bar()
+        huggingface_hub.utils.enable_progress_bars()
+    else:
+        diffusers.utils.logging.disable_progress_bar()
     if isinstance(pipe, ModularPipeline):  # Its own method reaches only the outermost blocks.
         for block in looping_blocks(pipe):
             if isinstance(block, LoopSequentialPipelineBlocks):
@@ -105,7 +110,7 @@ def _load_models(sources: dict[str, tuple[type, Path]], dtype: torch.dtype, mesh
             plan_of(denoiser)
     for _, folder in others.values():
         index_weights(folder)
-    for name, denoiser in denoisers.items():
+    for name, denoiser in diffusers.utils.logging.tqdm(denoisers.items(), desc="Loading shards"):
         shards = shard(denoiser) if mesh.size > 1 else None
         origin = fill(denoiser, sources[name][1])
         if shards is not None:

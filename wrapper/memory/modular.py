@@ -45,7 +45,7 @@ def model_folders(pipe: ModularPipeline, given: Mapping[str, Any]) -> dict[str, 
 def load_other_components(pipe: ModularPipeline, given: Mapping[str, Any], dtype: torch.dtype, **options: Any) -> None:
     """`load_components` would only log one that cannot be read."""
     loaded = {}
-    for name, spec in saved_components(pipe).items():
+    for name, spec in diffusers.utils.logging.tqdm(saved_components(pipe).items(), desc="Loading components"):
         if name not in given:
             loaded[name] = (
                 spec.load(torch_dtype=dtype, **options) if issubclass(spec.type_hint, nn.Module) else spec.load()

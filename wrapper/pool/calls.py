@@ -60,7 +60,7 @@ def load(source: str | Callable[[], Any], dtype: torch.dtype, worker: "Worker") 
     from ..memory.loading import hide_progress_bars, load_stock_pipeline
     from ..runtime.adapter import check_is_pipeline, models_of
 
-    hide_progress_bars()
+    hide_progress_bars(keep_loading=worker.world.rank == 0)
     pipe = source() if callable(source) else load_stock_pipeline(source, dtype)
     check_is_pipeline(pipe)
     if not any(map(is_offloaded, models_of(pipe).values())):

@@ -44,7 +44,7 @@ class Ranks:
             # By way of a descriptor, since a socket's path may have only 107 bytes.
             self._resources.callback(os.close, descriptor := os.open(folder, os.O_PATH))
             address = f"/proc/{os.getpid()}/fd/{descriptor}/pool"
-            listener = socket.create_server(address, family=socket.AF_UNIX)  # type: ignore[arg-type]
+            listener = socket.create_server(address, family=socket.AF_UNIX)
             invitation |= {"folder": folder, "address": address}
         else:
             listener = socket.create_server((nodes.master_addr, 0))

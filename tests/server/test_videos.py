@@ -1,0 +1,146 @@
+"""Video jobs on a replica that spans two agents, and what outlives a server."""
+
+import io
+import json
+import time
+
+import av
+import numpy as np
+import openai
+import PIL.Image
+import pytest
+
+from harness.ranks import free_port
+from tests.cli.test_commands import generate
+from tests.pool.test_callers import assert_all_end
+from tests.server.running import FOREVER, SIZE, Server, as_file, until
+from tests.test_scripts import pixels
+from tests.tiny import CASES
+from wrapper.cli.main import main
+from wrapper.cli.media import Result, encode
+from wrapper.server.shelf import Shelf
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client says so of every video method.
+
+
+@pytest.fixture(scope="module")
+def words(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("videos")
+    CASES["wan"].build().save_pretrained(folder / "wan")
+    return ["--model", folder / "wan", *SIZE, "--output_directory", folder]
+
+
+@pytest.fixture(scope="module")
+def nodes(words):
+    meeting = ["--nnodes", 2, "--master_addr", "127.0.0.1", "--master_port", free_port(), "--ulysses_degree", 2]
+    line = [*words, *meeting, "--max_steps", 5000, "--max_frames", 100]
+    with Server(*line, "--node_rank", 1, waits=False) as second, Server(*line, "--node_rank", 0) as first:
+        yield first, second
+
+
+def finished(server, video):
+    until(lambda: server.client.videos.retrieve(video.id).status in ("completed", "failed"))
+    return server.client.videos.retrieve(video.id)
+
+
+def create(server, prompt="a cat", **fields):
+    return server.client.videos.create(prompt=prompt, extra_body={"num_frames": 5, **fields})
+
+
+def test_a_video_and_its_record_are_those_of_generate(nodes, words, ranks, tmp_path):
+    videos = nodes[0].client.videos
+    video = videos.create_and_poll(prompt="a cat", seconds="1", poll_interval_ms=100, extra_body={"seed": 3, "fps": 8})
+    assert (video.status, video.progress, video.size, video.seconds) == ("completed", 100, "48x80", "1.12")
+    videos.download_content(video.id).write_to_file(served := tmp_path / "served.mp4")
+    own = ["--prompt", "a cat", "--seed", 3, "--fps", 8, "--num_frames", 9, "--ulysses_degree", 2]
+    (path,), _ = generate(ranks, 2, tmp_path, *words, *own, crf="17")
+    assert served.read_bytes() == path.read_bytes() and pixels(served).shape == (9, 80, 48, 3)
+    thumbnail = PIL.Image.open(io.BytesIO(videos.download_content(video.id, variant="thumbnail").content))
+    assert thumbnail.size == (48, 80)
+
+
+def test_a_long_upload_reaches_the_ranks_and_a_longer_one_is_refused(nodes):
+    def clip(frames):
+        return "clip.mp4", encode(Result(np.random.default_rng(0).random((frames, 160, 160, 3))), {})[0]
+
+    videos = nodes[0].client.videos
+    assert len(clip(97)[1]) > 2**20
+    video = finished(nodes[0], videos.create(prompt="a cat", input_reference=clip(97), size="32x32"))
+    with av.open(io.BytesIO(videos.download_content(video.id).content)) as result:
+        assert result.streams.video[0].frames == 97 and "upload-" in result.metadata["comment"]
+    with pytest.raises(openai.APIStatusError, match="413"):
+        videos.create(prompt="a cat", input_reference=clip(101))
+    with pytest.raises(openai.BadRequestError, match="not a whole PNG"):
+        videos.create(prompt="a cat", input_reference=("a.png", as_file(PIL.Image.new("RGB", (9, 9)))[1][:50]))
+
+
+def test_deleting_stops_the_work_and_a_deleted_job_never_comes_back(nodes):
+    server, videos = nodes[0], nodes[0].client.videos
+    running, queued = create(server, **FOREVER), create(server, **FOREVER)
+    until(lambda: videos.retrieve(running.id).status == "in_progress")
+    assert videos.retrieve(queued.id).status == "queued"
+    with pytest.raises(openai.BadRequestError, match="no content"):
+        videos.download_content(running.id)
+    deleted = [running.id, queued.id]
+    assert all(videos.delete(name).deleted for name in deleted)
+    for wait in (0, 0.1, 0.2, 0.3):  # Before, about and after its end.
+        deleted.append(create(server).id)
+        time.sleep(wait)
+        videos.delete(deleted[-1])
+    last = finished(server, create(server))
+    listed = [video.id for video in videos.list(limit=1)]
+    assert listed[0] == last.id and listed[::-1] == [video.id for video in videos.list(order="asc")]
+    assert not set(deleted) & set(listed) and server.send(f"/v1/videos/{deleted[0]}")[0] == 404
+
+
+def test_without_a_key_other_sites_pages_are_refused(nodes):
+    assert nodes[0].send("/v1/videos", Origin="https://example.com")[0] == 403
+    assert nodes[0].send("/v1/videos", Origin="http://localhost:3000")[0] == 200
+    assert "makes videos" in nodes[0].send("/v1/images/generations", {"prompt": "a"})[2]["error"]["message"]
+
+
+@pytest.mark.exhaustive
+def test_a_rank_that_dies_on_the_other_node_is_started_again(nodes):
+    running, queued = create(nodes[0], **FOREVER), create(nodes[0])
+    until(lambda: nodes[0].client.videos.retrieve(running.id).status == "in_progress")
+    nodes[1].ranks()[-1].kill()
+    assert finished(nodes[0], running).error.code == "rank_failed" and finished(nodes[0], queued).status == "completed"
+
+
+def test_sigterm_drains_and_leaves_no_process_and_videos_outlive_the_server(nodes, words):
+    (server, second), folder = nodes, words[-1] / "videos"
+    processes, video = [*server.ranks(), *second.ranks()], create(server, num_inference_steps=40)
+    server.process.terminate()
+    server.wait_until("draining")
+    assert server.send("/v1/videos", {"prompt": "a"})[0] == 503
+    assert server.process.wait(60) == second.process.wait(60) == 0 and len(processes) == 4
+    assert_all_end(processes)
+    assert {path.stem for path in folder.glob("*.mp4")} == {path.stem for path in folder.glob("*.json")}
+    with Server(*words, waits=False) as again:
+        again.wait_until("loading")
+        assert again.client.videos.retrieve(video.id).status == "completed"
+        assert again.client.videos.download_content(video.id).content == (folder / f"{video.id}.mp4").read_bytes()
+        again.process.kill()
+
+
+def test_videos_expire_and_one_that_was_cut_off_has_failed(tmp_path):
+    shelf = Shelf(tmp_path, keep_seconds=0)
+    old, cut_off = (shelf.add("model", "a cat", "auto", 1) for _ in range(2))
+    shelf.complete(old, b"frames", "8x8", 1)
+    (tmp_path / "video_damaged.json").write_text("{")
+    (video,) = Shelf(tmp_path, keep_seconds=100).all()
+    assert (video["id"], video["status"], video["error"]["code"]) == (cut_off["id"], "failed", "interrupted")
+    assert json.loads((tmp_path / f"{video['id']}.json").read_text()) == video and not list(tmp_path.glob("*.mp4"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--host 0.0.0.0", "Give --api_key"),
+        ("--prompt a", "its own prompt"),
+        ("--nnodes 2", "--master_addr"),
+        ("--lora_modules a", "NAME=LORA"),
+    ],
+)
+def test_a_mistake_stops_it_before_it_listens(flags, expected, capsys):
+    assert main(["serve", "--model", "FLUX.1-dev", *flags.split()]) == 1 and expected in capsys.readouterr().err

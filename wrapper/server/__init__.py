@@ -1,0 +1,1 @@
+"""OpenAI's API for images and videos, over a pool of ranks. Its functions are not public."""

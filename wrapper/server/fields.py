@@ -1,0 +1,181 @@
+"""The fields of a request, from JSON or from a form."""
+
+import asyncio
+import base64
+import json
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.types import Message
+
+from ..cli.limits import LARGEST_SEED
+from .refusals import Refusal, invalid
+
+MOST_BODY_BYTES = 64 * 2**20
+MOST_CHARACTERS = 32_000
+MOST_IMAGES = 16  # in one edit
+MOST_RESULTS = 10
+_UPLOAD_SECONDS = 120
+# OpenAI's, which ask for nothing that a diffusers pipeline has.
+_IGNORED = frozenset(
+    {"model", "quality", "style", "moderation", "user", "safety_identifier", "complexity", "input_fidelity", "store"}
+)
+
+_Fields = TypeVar("_Fields", bound="Fields")
+
+
+def _content(value: Any) -> bytes:
+    """Of an upload or a data URL. The server opens no path or address that a request names."""
+    while isinstance(value, dict) and len(value) == 1:
+        value = value.get("image_url", value.get("url"))
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, str) and (start := re.match(r"data:[\w/+.-]*;base64,", value)):
+        return base64.b64decode(value[start.end() :])
+    raise ValueError("must be an uploaded file or a data: URL. No other address, path or file id is opened")
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("[", "{")):  # A form's values are all text.
+        value = json.loads(value)
+    return value if isinstance(value, list) else [value]
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+_File = Annotated[bytes, BeforeValidator(_content)]
+_Text = Annotated[str, Field(max_length=MOST_CHARACTERS, pattern=r"^[^\x00]*$")]
+
+
+class Lora(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    name: str
+    scale: float = 1.0
+
+
+class Fields(BaseModel):
+    """An unknown one is refused, since a misspelt one would give another picture without a word."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    prompt: _Text
+    negative_prompt: _Text | None = None
+    size: str = Field("auto", pattern=r"^(auto|[0-9]{1,9}x[0-9]{1,9})$")
+    seed: int | None = Field(None, ge=0, le=LARGEST_SEED - MOST_RESULTS)
+    height: int | None = None
+    width: int | None = None
+    num_inference_steps: int | None = None
+    max_sequence_length: int | None = Field(None, le=2048)
+    guidance_scale: float | None = None
+    guidance_scale_2: float | None = None
+    true_cfg_scale: float | None = None
+    flow_shift: float | None = None
+    strength: float | None = None
+    lora: Annotated[list[Annotated[Lora, BeforeValidator(_named)]], BeforeValidator(_listed)] | None = None
+
+    def files(self) -> dict[str, list[bytes]]:
+        return {}
+
+
+class ImageFields(Fields):
+    n: int = Field(1, ge=1, le=MOST_RESULTS)
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    background: Literal["auto", "opaque"] = "auto"
+    stream: bool = False
+    partial_images: int = Field(0, ge=0, le=3)
+
+
+class EditFields(ImageFields):
+    image: Annotated[list[_File], BeforeValidator(_listed), Field(min_length=1, max_length=MOST_IMAGES)]
+    mask: _File | None = None
+
+    def files(self) -> dict[str, list[bytes]]:
+        return {"image": self.image} | ({} if self.mask is None else {"mask_image": [self.mask]})
+
+
+class VideoFields(Fields):
+    seconds: float | None = Field(None, gt=0, le=3600)
+    num_frames: int | None = None
+    fps: int | None = None
+    input_reference: _File | None = None
+
+    def files(self) -> dict[str, list[bytes]]:
+        if self.input_reference is None:
+            return {}
+        return {"video" if self.input_reference[4:8] == b"ftyp" else "image": [self.input_reference]}
+
+
+async def read_fields(request: Request, kind: type[_Fields]) -> _Fields:
+    try:
+        given = await asyncio.wait_for(_read(Request(request.scope, _Limited(request))), _UPLOAD_SECONDS)
+    except asyncio.TimeoutError:
+        raise Refusal(408, f"The request did not arrive within {_UPLOAD_SECONDS} s.", "timeout") from None
+    given = {"image" if name == "images" else name: value for name, value in given.items() if value is not None}
+    try:
+        return kind.model_validate({name: value for name, value in given.items() if name not in _IGNORED})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])[:80] if first["loc"] else None
+        if first["type"] == "extra_forbidden" and len(first["loc"]) == 1:
+            raise invalid(f"There is no field `{name}`. These exist: {', '.join(kind.model_fields)}.", name) from None
+        raise invalid(f"`{name}`: {first['msg'].removeprefix('Value error, ')}.", name) from None
+
+
+class _Limited:
+    """Receives a request's body, up to the limit."""
+
+    def __init__(self, request: Request) -> None:
+        self._request, self._bytes = request, 0
+
+    async def __call__(self) -> Message:
+        if max(self._bytes, int(self._request.headers.get("content-length", 0))) <= MOST_BODY_BYTES:
+            message = await self._request.receive()
+            self._bytes += len(message.get("body", b""))
+            if self._bytes <= MOST_BODY_BYTES:
+                return message
+        raise Refusal(413, f"A request may have {MOST_BODY_BYTES >> 20} MiB. Send smaller files.", "too_large")
+
+
+async def _read(request: Request) -> dict[str, Any]:
+    if not request.headers.get("content-type", "").startswith(("multipart/", "application/x-www-form")):
+        try:
+            return {**await request.json()}
+        except (ValueError, TypeError, RecursionError):
+            raise invalid('The body must be a JSON object, such as {"prompt": "A fox"}, or a form.') from None
+    given: dict[str, Any] = {}
+    try:
+        async with request.form(max_files=MOST_IMAGES + 1, max_fields=100, max_part_size=MOST_BODY_BYTES) as form:
+            for key, item in form.multi_items():
+                _add(given, key, await item.read() if isinstance(item, UploadFile) else item)
+    except HTTPException as error:
+        raise invalid(f"The form cannot be read: {error.detail}") from None
+    except ValueError as error:
+        raise invalid(f"The form cannot be read: {error}") from None
+    if not given:  # curl's -d gives JSON the type of a form.
+        raise invalid("The form is empty. For JSON, send the header Content-Type: application/json.")
+    return given
+
+
+def _add(given: dict[str, Any], key: str, value: Any) -> None:
+    """A form spells a list as `name[]`, an object as `name[key]`, and a list of objects as `name[][key]`."""
+    name, *parts = re.split(r"\]?\[|\]$", key)
+    inner = next(filter(None, parts), "")
+    if not parts and name not in given:
+        given[name] = value
+        return
+    items = given[name] = given[name] if isinstance(given.get(name), list) else [given[name]] if name in given else []
+    if not inner:
+        items.append(value)
+    elif items and isinstance(items[-1], dict) and inner not in items[-1]:
+        items[-1][inner] = value
+    else:
+        items.append({inner: value})
+    if parts and parts[0] and len(items) == 1:
+        given[name] = items[0]

@@ -1,0 +1,125 @@
+"""Generations and edits of images, whole or streamed."""
+
+import asyncio
+import base64
+import json
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from .fields import EditFields, ImageFields, read_fields
+from .refusals import Refusal
+from .service import Service, first_of
+
+if TYPE_CHECKING:
+    from ..cli.media import Result
+    from .engine import Engine
+    from .orders import Order
+
+# Clients insist on it, but nothing here is counted in tokens.
+_USAGE = {
+    **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
+    "input_tokens_details": {"text_tokens": 0, "image_tokens": 0},
+}
+
+
+def image_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/images")
+
+    @router.post("/generations")
+    async def generate(request: Request) -> Response:
+        return await _ImageRequest(request, ImageFields, "image_generation").answer(service)
+
+    @router.post("/edits")
+    async def edit(request: Request) -> Response:
+        return await _ImageRequest(request, EditFields, "image_edit").answer(service)
+
+    return router
+
+
+class _ImageRequest:
+    def __init__(self, request: Request, kind: type[ImageFields], topic: str) -> None:
+        self.request, self.kind, self.topic = request, kind, topic
+        self.response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
+        self.events: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+
+    async def answer(self, service: Service) -> Response:
+        return await first_of(self.response, service.admit(self._work))
+
+    async def _work(self, engine: "Engine") -> None:
+        fields = await read_fields(self.request, self.kind)
+        orders = await engine.orders(fields, fields.n)
+        if fields.stream:
+            self.response.set_result(StreamingResponse(self._stream(), media_type="text/event-stream"))
+        making = [asyncio.create_task(self._make(engine, fields, order)) for order in orders]
+        everything, leaving = asyncio.gather(*making), asyncio.create_task(self._until_the_client_leaves())
+        try:
+            await asyncio.wait([everything, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not everything.done():
+                raise Refusal(499, "The client has left.", "cancelled")
+            pictures = everything.result()
+            if not fields.stream:
+                self.response.set_result(_whole_response(pictures, fields))
+        except Refusal as refusal:
+            if not fields.stream:
+                raise
+            self.events.put_nowait({"type": "error", **refusal.body()})
+        finally:
+            self.events.put_nowait(None)
+            for task in (*making, leaving):
+                task.cancel()
+            await asyncio.gather(everything, return_exceptions=True)
+
+    async def _make(self, engine: "Engine", fields: ImageFields, order: "Order") -> dict[str, Any]:
+        async def described(result: "Result", record: dict[str, Any]) -> dict[str, Any]:
+            content = await engine.encode(result, record, fields.output_format, fields.output_compression)
+            return {
+                "b64_json": base64.b64encode(content).decode(),
+                "seed": order.prompt.seed,
+                "size": f"{result.pixels.shape[1]}x{result.pixels.shape[0]}",
+                "created_at": int(time.time()),
+                **{"quality": "auto", "background": "opaque", "output_format": fields.output_format},
+            }
+
+        async def send_previews() -> None:
+            index = 0
+            while (result := await previews.get()) is not None:
+                event = {"type": f"{self.topic}.partial_image", "partial_image_index": index}
+                self.events.put_nowait(event | await described(result, {}))
+                index += 1
+
+        def on_event(event: Any) -> None:
+            if hasattr(event, "pixels"):
+                previews.put_nowait(event)
+
+        previews: asyncio.Queue[Result | None] = asyncio.Queue()
+        sending = asyncio.create_task(send_previews())
+        try:
+            result = await engine.make(order, on_event, fields.partial_images * fields.stream)
+        finally:
+            previews.put_nowait(None)
+        await sending
+        picture = await described(result, order.record)
+        self.events.put_nowait({"type": f"{self.topic}.completed", **picture, "usage": _USAGE})
+        return picture
+
+    async def _until_the_client_leaves(self) -> None:
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
+
+    async def _stream(self) -> AsyncIterator[str]:
+        while (event := await self.events.get()) is not None:
+            yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+
+def _whole_response(pictures: list[dict[str, Any]], fields: ImageFields) -> Response:
+    def item(picture: dict[str, Any]) -> dict[str, Any]:
+        if fields.response_format == "url":  # Nothing is kept that an address could point at.
+            return {"url": f"data:image/{fields.output_format};base64,{picture['b64_json']}", "seed": picture["seed"]}
+        return {name: picture[name] for name in ("b64_json", "seed")}
+
+    shared = {name: pictures[0][name] for name in ("size", "output_format", "background")}
+    return JSONResponse({"created": int(time.time()), "data": [item(picture) for picture in pictures], **shared})

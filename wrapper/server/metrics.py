@@ -1,0 +1,50 @@
+"""What /metrics tells Prometheus."""
+
+import time
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .service import Service
+
+_SECONDS = (0.1, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600)
+
+
+def registry_for(service: Service) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    gauges: dict[str, tuple[str, Callable[[], float]]] = {
+        "ready": ("1 while the ranks can work", lambda: service.status == "ready"),
+        "requests_in_progress": ("Those that wait or run", lambda: len(service.jobs)),
+        "rank_restarts": ("Since the server started", lambda: service.engine.pool.restarts if service.engine else 0),
+    }
+    for name, (meaning, read) in gauges.items():
+        Gauge(f"dit_wrapper_{name}", meaning, registry=registry).set_function(read)
+    return registry
+
+
+class Counting:
+    """Middleware that counts and times the requests, by their route."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self.app = app
+        self.requests = Counter("dit_wrapper_requests", "Answers", ("route", "status"), registry=registry)
+        self.seconds = Histogram(
+            "dit_wrapper_request_seconds", "To the end", ("route",), buckets=_SECONDS, registry=registry
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.perf_counter(), 500
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, noting)
+        finally:
+            route = getattr(scope.get("route"), "path", "other")  # Not the path itself, of which there is no end.
+            self.requests.labels(route, status).inc()
+            self.seconds.labels(route).observe(time.perf_counter() - start)
