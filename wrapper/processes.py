@@ -1,9 +1,12 @@
 """What every process that we start needs. Nothing here needs torch."""
 
 import ctypes
+import importlib
+import logging
 import os
 import signal
 import sys
+from types import ModuleType
 
 PARENT_VARIABLE = "DIT_WRAPPER_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
@@ -20,3 +23,12 @@ def end_with_the_parent() -> None:
 def threads_for_each(ranks: int) -> str:
     """A value for OMP_NUM_THREADS."""
     return os.environ.get("OMP_NUM_THREADS") or str(max(1, len(os.sched_getaffinity(0)) // ranks))
+
+
+def import_quietly(module: str, verbose: bool = False) -> ModuleType:
+    """One of this package's. Several libraries warn, as they are imported, of parts that we do not use."""
+    logging.disable(logging.NOTSET if verbose else logging.WARNING)
+    try:
+        return importlib.import_module(f"{__package__}.{module}")
+    finally:
+        logging.disable(logging.NOTSET)

@@ -126,9 +126,12 @@ def test_a_claim_holds_until_it_ends_and_a_failed_write_names_the_file_and_leave
         folder.remove_leftovers()
         with folder.claiming("0" * 16) as second:
             assert first and not second
-    with patch.object(os, "fsync", side_effect=OSError(27, "File too large")):
-        with pytest.raises(wrapper.UsageError, match=re.escape(f"{tmp_path}/result.png cannot be written: File too")):
-            folder.write_new("result", b"content", ".png")
+    expected = re.escape(f"{tmp_path}/result.png cannot be written: File too large")
+    with (
+        patch.object(os, "fsync", side_effect=OSError(27, "File too large")),
+        pytest.raises(ValueError, match=expected),
+    ):
+        folder.write_new("result", b"content", ".png")
     assert not list(tmp_path.iterdir())
 
 
@@ -178,7 +181,7 @@ def test_a_single_file_a_variant_a_scheduler_and_a_plan(ranks, saved, kind, tmp_
 @pytest.mark.parametrize("flag", ["--shard_dit", "--enable_group_cpu_offload"])
 def test_a_modular_checkpoint(ranks, saved, flag, tmp_path):
     pipe = modular.build("wan", guider=diffusers.ClassifierFreeGuidance(2.0))
-    pipe.save_pretrained(tmp_path / "model")
+    pipe.save_pretrained(str(tmp_path / "model"))
     words = [*saved("wan"), "--model", tmp_path / "model", "--prompt", "a cat", "--guidance_scale", 2, flag]
     (result,), screens = generate(ranks, 2, tmp_path, *words, "--negative_prompt", "dull", "--seed", 1)
     stock = pipe(**modular.arguments("wan", output="videos", output_type="np", num_inference_steps=3))[0]
@@ -194,7 +197,10 @@ def _lossless(result):
 @pytest.mark.parametrize("form", ["LTX2Pipeline", "ModularPipeline"])
 def test_a_video_has_its_sound(ranks, saved, form, tmp_path):
     words = [*saved("ltx2"), "--height", 96, "--width", 64, "--num_frames", 25, "--prompt", "a cat", "--pipeline", form]
-    if form == "LTX2Pipeline":
+    if form == "ModularPipeline":
+        modular.build("ltx2").save_pretrained(str(tmp_path / "model"))
+        words += ["--model", tmp_path / "model"]
+    else:
         words += ["--pipeline_arguments", '{"spatio_temporal_guidance_blocks": [1]}']
     (result,), _ = generate(ranks, 2, tmp_path, *words, "--use_parallel_vae", "--ulysses_degree", 2)
     with av.open(result) as video:

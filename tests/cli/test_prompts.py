@@ -8,7 +8,14 @@ from wrapper.cli.prompts import Prompt
 PLAIN = [Prompt("a café, at night", None, 42), Prompt('a "red" fox', None, 42)]
 FULL = [Prompt("a café, at night", "dull", 7), Prompt('a "red" fox', None, 42)]
 TABLE = 'prompt,negative_prompt,seed\n"a café, at night",dull,7\n"a ""red"" fox",,\n'
-MARKDOWN = '# Ideas\n\n| **Prompt** | Negative prompt | Seed |\n|:--|---|--:|\n| a café, at night | dull | 7 |\n| a "red" fox | | |\n'
+MARKDOWN = """# Ideas
+
+| **Prompt** | Negative prompt | Seed |
+|:--|---|--:|
+| a café, at night | dull | 7 |
+| a "red" fox | | |
+"""
+JOINED = '\ufeffprompt,seed,negative_prompt\n"a café, at night",7,dull\n\ufeffby,Prompt\nme,"a ""red"" fox"'
 
 
 def read(tmp_path, name, content, *more):
@@ -34,7 +41,7 @@ def read(tmp_path, name, content, *more):
         ("p.md", MARKDOWN, FULL),
         ("p.txt", MARKDOWN, FULL),
         ("p.csv", '| Prompt |\n|---|\n| a café, at night |\n| a "red" fox |', PLAIN),
-        ("p.csv", '\ufeffprompt,seed,negative_prompt\n"a café, at night",7,dull\n\ufeffby,Prompt\nme,"a ""red"" fox"', FULL),
+        ("p.csv", JOINED, FULL),
         ("p.txt", '\ufeffa café, at night\n\ufeffa "red" fox\n', PLAIN),
         ("p.jsonl", '{"prompt": "a café, at night", "negative_prompt": "dull", "seed": 7}\n\n"a \\"red\\" fox"', FULL),
     ],

@@ -51,7 +51,7 @@ def _from_hub(folder):
 @pytest.mark.parametrize("layout", ["U2"])
 @pytest.mark.parametrize("form", ["classic", "modular"])
 def test_a_modular_pipeline(ranks, layout, form, tmp_path):
-    (modular.build("wan") if form == "modular" else CASES["wan"].build()).save_pretrained(tmp_path)
+    (modular.build("wan") if form == "modular" else CASES["wan"].build()).save_pretrained(str(tmp_path))
     asked = {"pipeline_class": diffusers.ModularPipeline} if form == "classic" else {}
     for error, held in ranks.run(layout, _modular, tmp_path, **asked):
         assert error < TOLERANCE and held < 0.6

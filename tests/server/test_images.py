@@ -12,8 +12,9 @@ import PIL.Image
 import pytest
 import torch
 
+from harness.server import KEY, decoded, until
 from tests.cli.test_commands import generate
-from tests.server.running import FOREVER, KEY, SIZE, as_file, decoded, is_same, until
+from tests.server.running import FOREVER, SIZE, as_file, is_same
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
 

@@ -11,13 +11,15 @@ import PIL.Image
 import pytest
 
 from harness.ranks import free_port
+from harness.server import Server, until
 from tests.cli.test_commands import generate
 from tests.pool.test_callers import assert_all_end
-from tests.server.running import FOREVER, SIZE, Server, as_file, until
+from tests.server.running import FOREVER, SIZE, as_file
 from tests.test_scripts import pixels
 from tests.tiny import CASES
+from tests.tiny.parts import picture
 from wrapper.cli.main import main
-from wrapper.cli.media import Result, encode
+from wrapper.cli.media import Result, encode, read_record
 from wrapper.server.shelf import Shelf
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client says so of every video method.
@@ -54,7 +56,10 @@ def test_a_video_and_its_record_are_those_of_generate(nodes, words, ranks, tmp_p
     videos.download_content(video.id).write_to_file(served := tmp_path / "served.mp4")
     own = ["--prompt", "a cat", "--seed", 3, "--fps", 8, "--num_frames", 9, "--ulysses_degree", 2]
     (path,), _ = generate(ranks, 2, tmp_path, *words, *own, crf="17")
-    assert served.read_bytes() == path.read_bytes() and pixels(served).shape == (9, 80, 48, 3)
+    (other,), _ = generate(ranks, 2, tmp_path / "other", *words, *own, "--seed", 4)
+    # Lossy coding spreads a level that has rounded the other way.
+    near, far = (np.abs(pixels(served).astype(int) - pixels(item)).mean() for item in (path, other))
+    assert near < far / 4 and read_record(served) == read_record(path) and pixels(served).shape == (9, 80, 48, 3)
     thumbnail = PIL.Image.open(io.BytesIO(videos.download_content(video.id, variant="thumbnail").content))
     assert thumbnail.size == (48, 80)
 
@@ -65,13 +70,13 @@ def test_a_long_upload_reaches_the_ranks_and_a_longer_one_is_refused(nodes):
 
     videos = nodes[0].client.videos
     assert len(clip(97)[1]) > 2**20
-    video = finished(nodes[0], videos.create(prompt="a cat", input_reference=clip(97), size="32x32"))
+    video = finished(nodes[0], videos.create(prompt="a cat", input_reference=clip(97), size="16x16"))
     with av.open(io.BytesIO(videos.download_content(video.id).content)) as result:
         assert result.streams.video[0].frames == 97 and "upload-" in result.metadata["comment"]
     with pytest.raises(openai.APIStatusError, match="413"):
         videos.create(prompt="a cat", input_reference=clip(101))
     with pytest.raises(openai.BadRequestError, match="not a whole PNG"):
-        videos.create(prompt="a cat", input_reference=("a.png", as_file(PIL.Image.new("RGB", (9, 9)))[1][:50]))
+        videos.create(prompt="a cat", input_reference=("a.png", as_file(picture(32, 32))[1][:500]))
 
 
 def test_deleting_stops_the_work_and_a_deleted_job_never_comes_back(nodes):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import WrapperError
-from ..processes import end_with_the_parent
+from ..processes import end_with_the_parent, import_quietly
 from . import launch, options, prompts, screen
 
 
@@ -35,12 +35,12 @@ def main(words: Sequence[str] | None = None) -> int:
 
 def _run(settings: Namespace, words: Sequence[str]) -> int:
     if settings.command == "serve":
-        return screen.import_quietly(f"{__package__}.serve", settings.verbose).run(settings)
+        return import_quietly("cli.serve", settings.verbose).run(settings)
     if settings.command != "plan" and not launch.is_rank():
         prompts.from_options(settings)  # For its errors. Each rank reads the prompts for itself.
         return launch.start_ranks(settings, words)
     rows = prompts.from_options(settings)
-    screen.import_quietly(f"{__package__}.{settings.command}", settings.verbose).run(settings, rows)
+    import_quietly(f"cli.{settings.command}", settings.verbose).run(settings, rows)
     return 0
 
 

@@ -158,6 +158,7 @@ def _classic_shell(model: str, asked: type) -> DiffusionPipeline:
     index = DiffusionPipeline.load_config(model)
     shell: Any = object.__new__(_diffusers_class(index["_class_name"]) if asked is DiffusionPipeline else asked)
     vars(shell)["_internal_dict"] = FrozenDict(defaults_of(type(shell).__init__) | index)
+    vars(shell).update({name: None for name, entry in index.items() if isinstance(entry, list)})
     for name in {*DENOISERS, "vae", "guider"} & index.keys():
         if class_name := index[name][1]:
             vars(shell)[name] = _empty(getattr(diffusers, class_name), model, name)

@@ -1,13 +1,11 @@
 """What the command prints, and what it keeps other libraries from printing. Nothing here needs torch."""
 
-import importlib
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 from tqdm import tqdm
 
@@ -47,12 +45,3 @@ def only_our_lines(verbose: bool) -> Iterator[None]:
         finally:
             logger.removeHandler(handler)
             logger.propagate = True
-
-
-def import_quietly(module: str, verbose: bool) -> ModuleType:
-    """Several libraries warn, as they are imported, of parts that we do not use."""
-    logging.disable(logging.NOTSET if verbose else logging.WARNING)
-    try:
-        return importlib.import_module(module)
-    finally:
-        logging.disable(logging.NOTSET)

@@ -10,9 +10,10 @@ from typing import Any
 
 from ..errors import UsageError
 from ..pool.launch import Nodes, follow
+from ..processes import import_quietly
 from . import launch
 from .flags import API_KEY_VARIABLE
-from .screen import import_quietly, say
+from .screen import say
 
 _TORCHRUNS_PORT = 29500
 
@@ -58,5 +59,5 @@ def _ranks_here(options: Namespace) -> int:
 
 
 def _start_engine(options: Namespace, nodes: Nodes | None) -> Any:
-    module = import_quietly(f"{__package__.rpartition('.')[0]}.server.engine", options.verbose)
+    module = import_quietly("server.engine", options.verbose)
     return module.Engine(options, _ranks_here(options) * options.nnodes, nodes)

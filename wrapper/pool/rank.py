@@ -5,14 +5,13 @@ import os
 import sys
 from typing import NoReturn
 
-from ..processes import end_with_the_parent
+from ..processes import end_with_the_parent, import_quietly
 from .launch import INVITATION_VARIABLE
 
 
 def main() -> NoReturn:
     end_with_the_parent()  # Before the imports, which take seconds.
-    from .worker import Worker
-
-    Worker(json.loads(os.environ.pop(INVITATION_VARIABLE))).serve()
+    import_quietly("families")
+    import_quietly("pool.worker").Worker(json.loads(os.environ.pop(INVITATION_VARIABLE))).serve()
     sys.stdout.flush()
     os._exit(0)  # Python would take seconds to free the models one by one.

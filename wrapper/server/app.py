@@ -39,10 +39,8 @@ def create_app(service: Service, shelf: Shelf, api_key: str | None) -> FastAPI:
             given = request.headers.get("authorization", "").partition(" ")[2]
             if not secrets.compare_digest(given.encode("latin-1"), api_key.encode()):
                 raise Refusal(401, "Send the server's key as `Authorization: Bearer KEY`.", "invalid_api_key")
-        elif "origin" in request.headers and not service.options.no_api_key:
-            # Any page that the user opens can make the browser post a form to this machine.
-            if not is_loopback(urlsplit(request.headers["origin"]).hostname or ""):
-                raise Refusal(403, "Pages from other sites need the server to have an --api_key.", "forbidden_origin")
+        elif not (service.options.no_api_key or _is_from_this_machine(request)):
+            raise Refusal(403, "Pages from other sites need the server to have an --api_key.", "forbidden_origin")
 
     @app.get("/health")
     async def health() -> Response:
@@ -55,6 +53,11 @@ def create_app(service: Service, shelf: Shelf, api_key: str | None) -> FastAPI:
     for router in (image_routes(service), video_routes(service, shelf), _model_routes(service.options.model)):
         app.include_router(router, dependencies=[Depends(check_caller)])
     return app
+
+
+def _is_from_this_machine(request: Request) -> bool:
+    """Any page that the user opens can make the browser post a form here. The browser then says whose page it is."""
+    return is_loopback(urlsplit(request.headers.get("origin", "//localhost")).hostname or "")
 
 
 def _model_routes(name: str) -> APIRouter:

@@ -55,7 +55,8 @@ class _ImageRequest:
         if fields.stream:
             self.response.set_result(StreamingResponse(self._stream(), media_type="text/event-stream"))
         making = [asyncio.create_task(self._make(engine, fields, order)) for order in orders]
-        everything, leaving = asyncio.gather(*making), asyncio.create_task(self._until_the_client_leaves())
+        everything: asyncio.Future[Any] = asyncio.gather(*making)
+        leaving = asyncio.create_task(self._until_the_client_leaves())
         try:
             await asyncio.wait([everything, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not everything.done():

@@ -4,6 +4,7 @@ import io
 import itertools
 import secrets
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -150,7 +151,9 @@ def _video(content: bytes, options: Namespace, pixels: list[int]) -> Upload:
     upload, count = Upload.of(content, ".mp4"), 0
     with av.open(io.BytesIO(content), "r", "mp4") as video:
         stream = video.streams.video[0]
-        sizes = itertools.chain([stream.codec_context], frames_of(upload))  # What it says, and then what it has.
+        sizes: Iterable[Any] = itertools.chain(
+            [stream.codec_context], frames_of(upload)
+        )  # What it says, and then what it has.
         for count, size in enumerate(sizes):
             if size.width * size.height > options.max_pixels or count > options.max_frames:
                 limits = f"{options.max_frames:,} frames of {options.max_pixels:,} pixels"

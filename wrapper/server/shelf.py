@@ -31,7 +31,7 @@ class Shelf:
                 self.fail(video, "interrupted", "The server stopped before this video was finished. Ask for it again.")
 
     def add(self, model: str, prompt: str, size: str, seconds: float) -> Video:
-        video = {
+        video: Video = {
             "id": f"video_{time.time_ns():016x}{secrets.token_hex(12)}",  # They sort by age, and cannot be guessed.
             **{"object": "video", "model": model, "prompt": prompt, "size": size, "seconds": f"{seconds:.3g}"},
             **{"status": "queued", "progress": 0, "created_at": int(time.time())},
