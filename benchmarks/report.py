@@ -61,6 +61,19 @@ def _checks_section():
     return "Checks", legend, table(["", "ms", *(f"Cards: {cards}" for cards in counts)], rows)
 
 
+def _serving_section():
+    found, sheet = saved.read("serving"), saved.read("sheet")
+    low, high = found["quartiles"]
+    rows = [
+        ["The pool adds to a call with a 1024 px picture", f"{found['picture ms']:.0f} ms"],
+        ["A video's transfer, over the time to encode it", f"{found['video']:.1%}"],
+        ["The same, into memory that the virtual machine must first get back", f"{found['video, cold']:.0%}"],
+        ["The server's throughput, over a plain loop's", f"{found['throughput']:.2f} ({low:.2f}-{high:.2f})"],
+        ["A million rows, read and fingerprinted", f"{sheet['seconds']:.1f} s, {sheet['GB']:.2f} GB"],
+    ]
+    return "The pool, the server and the command", table(["Measure", "Result"], rows)
+
+
 def _projection_section():
     def cell(name, cards, link):
         alone, divided = projection.cost(name, 1), projection.cost(name, cards)
@@ -174,6 +187,7 @@ def main():
         _host_section(),
         _projection_section(),
         _checks_section(),
+        _serving_section(),
         *_scale_sections(),
         _shares_section(),
         *_memory_sections(),

@@ -56,12 +56,13 @@ def pool_costs():
     with wrapper.Pool(instant_pipeline, ulysses_degree=2) as pool:
         pool.set_progress_bar_config(disable=True)
         added = statistics.median(own_time(pool) - pool.apply(own_time) for _ in range(5))
-        frames = pool("video")
-        shares = [seconds_of(pool, "video") / seconds_of(encode, Result(frames), {}) for _ in range(5)]
-    return {
-        "ms added to a 1024 px picture": 1000 * added,
-        "a video's transfer over its encoding": statistics.median(shares),
-    }
+        frames, cold, warm = pool("video"), [], []
+        for _ in range(5):
+            encoding = seconds_of(encode, Result(frames), {})
+            cold.append(seconds_of(pool, "video") / encoding)
+            np.ones(4 * frames.nbytes, np.uint8)  # A virtual machine's host takes back memory that has lain free.
+            warm.append(seconds_of(pool, "video") / encoding)
+    return {"picture ms": 1000 * added, "video": statistics.median(warm), "video, cold": statistics.median(cold)}
 
 
 _pipe = None

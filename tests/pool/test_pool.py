@@ -7,7 +7,9 @@ import stat
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -18,7 +20,7 @@ import wrapper
 from harness.tensors import distance, noise
 from tests.parity import TOLERANCE
 from tests.tiny import CASES
-from wrapper.pool import wire
+from wrapper.pool import loans, wire
 
 SIZE = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_length": 8, "output_type": "pt"}
 
@@ -138,6 +140,12 @@ def test_it_restarts_and_repeats_what_was_applied(pipe, fault):
     assert_stock(pipe, stock)
     assert not any(rank.is_running() for rank in ranks)
     pipe.apply(lambda pipeline: pipeline.transformer.proj_out.bias.data.sub_(1))
+
+
+@pytest.mark.parametrize("may_read", [True, False])
+def test_a_large_result_comes_whether_or_not_a_ranks_memory_may_be_read(pipe, may_read):
+    with nullcontext() if may_read else patch.object(loans, "_read_process", return_value=-1):
+        assert pipe.apply(lambda _: [torch.arange(10**6), np.zeros(0)])[0].equal(torch.arange(10**6))
 
 
 def test_mistakes_are_refused_in_the_caller(pipe):

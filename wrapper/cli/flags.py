@@ -77,7 +77,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--dataset_encoding", type=_encoding, default="utf-8", metavar="NAME", help="if it has no byte-order mark")
     add("--dataset_columns", **several, metavar="NAME", help="`all`, or the columns that set a row's arguments")
     add("--seed", **natural, help="for each prompt, plus 1 each time that it is repeated (42)")
-    add("--num_images_per_prompt", "--num_videos_per_prompt", **count, default=1, help="each with the next seed")
+    add(
+        "--num_images_per_prompt",
+        "--num_videos_per_prompt",
+        **_within(Range(int, 1, 10**6)),
+        default=1,
+        help="each with the next seed",
+    )
     for name, allowed in NUMBERS.items():
         add(f"--{name}", **_within(allowed), help=f"up to {allowed.most:,}" if allowed.most < 10**9 else None)
     add(

@@ -19,6 +19,8 @@ class Range(NamedTuple):
 
     def read(self, word: str) -> float:
         """Raises ValueError with what is expected."""
+        if word.isdecimal() and len(word) < 19 and self.least <= (plain := self.kind(word)) <= self.most:
+            return plain  # A sheet may have a million of these.
         text = word.strip()
         if self.kind is int:
             text = text.removesuffix(".0")  # pandas writes 7 as 7.0.

@@ -13,7 +13,7 @@ from .settings import OWN_COLUMNS, SHORT_NAMES, Settings, check_settings, near_m
 from .tables import MOST_CHARACTERS, BadLine, column_name, read_rows
 
 MOST_PROMPTS = 1_000_000
-_SEEDS = 2**63
+_SEEDS, _ALL_SEEDS = 2**63, LARGEST_SEED + 1
 _LONGEST_NAME = 100  # bytes
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -57,7 +57,7 @@ def safe_name(text: str) -> str:
 
 def _expand(rows: Iterable[_Row], options: Namespace) -> list[Prompt]:
     """Each row, for each file of a folder, and for each of --num_images_per_prompt."""
-    negatives, copies = options.negative_prompt or [None], range(options.num_images_per_prompt)
+    negatives, copies = options.negative_prompt or [None], options.num_images_per_prompt
     prompts: list[Prompt] = []
     repeats: dict[object, int] = {}
     count = 0
@@ -71,10 +71,10 @@ def _expand(rows: Iterable[_Row], options: Namespace) -> list[Prompt]:
             # Not by position: adding a line or a file then changes no other result.
             key = (text, settings) if settings else text
             earlier = repeats.get(key, 0)
-            repeats[key] = earlier + len(copies)
-            for copy in copies:
-                seed = (options.seed + earlier + copy) % _SEEDS if own_seed is None else own_seed + copy
-                prompts.append(Prompt(text, negative, seed % (LARGEST_SEED + 1) if copy else seed, settings, name))
+            repeats[key] = earlier + copies
+            first, modulus = (options.seed + earlier, _SEEDS) if own_seed is None else (own_seed, _ALL_SEEDS)
+            for seed in range(first, first + copies):
+                prompts.append(Prompt._make((text, negative, seed % modulus, settings, name)))
             if len(prompts) > MOST_PROMPTS:
                 raise UsageError(f"This is over the limit of {MOST_PROMPTS:,} results in one run. Split the work.")
     if not count:
@@ -122,9 +122,10 @@ class _Sheet:
                 seed = int(SEED.read(str(seed)))
             except ValueError as error:
                 raise ValueError(f"`seed` {error}.") from None
-        if not row.keys() <= self.columns.keys():
+        if not self.columns.keys() >= row.keys():
             self.columns |= {name: self._is_wanted(name) for name in row if name not in self.columns}
-        return prompt, self._text(row, "negative_prompt"), seed, *(self._settings(row) if self.wanted else ((), ""))
+        settings, name = self._settings(row) if self.wanted else ((), "")
+        return prompt, self._text(row, "negative_prompt"), seed, settings, name
 
     def _is_wanted(self, column: str) -> bool:
         wanted = {SHORT_NAMES.get(name, name) for name in self.wanted}

@@ -147,7 +147,9 @@ class _Header:
         return cells, index + reader.line_num
 
     def row(self, cells: list[str], number: int) -> dict[str, str]:
-        row = {name: cell for name, cell in zip(self.names, cells, strict=False) if cell and not cell.isspace()}
+        row = dict(zip(self.names, cells, strict=False))
+        if not all(map(str.strip, cells)) or "" in row:
+            row = {name: cell for name, cell in zip(self.names, cells, strict=False) if cell.strip()}
         if "" in row or len(cells) > len(self.names):
             # A column with no name before the prompt's is an index, as pandas writes it.
             after = range(self.names.index("prompt"), len(cells))

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from ..errors import RankError
-from . import launch, wire
+from . import launch, loans, wire
 from .wire import Kind
 
 POLL_SECONDS = 0.25
@@ -76,8 +76,11 @@ class Ranks:
             except OSError:
                 self._selector.unregister(key.fileobj)
                 yield key.data, None, self._ending(key.data)
-            else:
+                continue
+            if kind is not Kind.LOAN:
                 yield key.data, kind, parts
+            elif (result := self._borrow(key.data, parts)) is not None:
+                yield key.data, Kind.RESULT, result
         self._end_frozen_processes()
 
     def close(self, gently: bool) -> None:
@@ -105,6 +108,11 @@ class Ranks:
                 self._selector.register(connection, selectors.EVENT_READ, rank)
                 return
         connection.close()
+
+    def _borrow(self, rank: int, loan: wire.Parts) -> wire.Parts | None:
+        result = None if self._nodes else loans.borrow(self._processes[rank].pid, loan)
+        self.send(rank, Kind.SEND if result is None else Kind.FREE)
+        return result
 
     def _end_frozen_processes(self) -> None:
         """Its partners would notice a frozen rank, but it may have none."""

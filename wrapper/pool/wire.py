@@ -21,8 +21,11 @@ class Kind(enum.IntEnum):
     TASK = enum.auto()
     CANCEL = enum.auto()
     STOP = enum.auto()
+    FREE = enum.auto()  # what was lent
+    SEND = enum.auto()  # it instead
     EVENT = enum.auto()  # From here on, they come from a rank.
     RESULT = enum.auto()
+    LOAN = enum.auto()  # of a result
     FAILURE = enum.auto()
 
 

@@ -17,7 +17,7 @@ from ..distributed.mesh import current_mesh, is_initialized
 from ..distributed.world import World, initialize, meet_in_file, meeting_store, shutdown
 from ..errors import RankError
 from ..runtime.watching import Step
-from . import wire
+from . import loans, wire
 from .tasks import Failure, Progress
 from .wire import Kind
 
@@ -37,6 +37,7 @@ class Worker:
         self._connection = _connect(invitation, self._rank)
         self._tasks: queue.SimpleQueue[tuple[wire.Parts, threading.Event] | None] = queue.SimpleQueue()
         self._cancelled = threading.Event()
+        self._lent: wire.Parts = ()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def initialize(self, settings: dict[str, Any]) -> None:
@@ -60,6 +61,8 @@ class Worker:
             if kind is Kind.FAILURE:  # Its frames held tensors. After running out of memory, that room is needed.
                 gc.collect()
                 torch.cuda.empty_cache()
+            elif sum(map(len, answer)) > loans.LEAST_BYTES:
+                self._lent, kind, answer = answer, Kind.LOAN, loans.lend(answer)
             wire.send(self._connection, kind, answer)
             del task, parts, answer
         shutdown()
@@ -85,10 +88,14 @@ class Worker:
                 os._exit(1)  # The pool has gone, and may be on another node.
             if kind is Kind.STOP:
                 return self._tasks.put(None)
-            if kind is Kind.CANCEL:
+            if kind is Kind.TASK:
+                self._tasks.put((parts, cancelled := threading.Event()))
+            elif kind is Kind.CANCEL:
                 cancelled.set()
             else:
-                self._tasks.put((parts, cancelled := threading.Event()))
+                if kind is Kind.SEND:
+                    wire.send(self._connection, Kind.RESULT, self._lent)
+                self._lent = ()
 
 
 def _connect(invitation: dict[str, Any] | None, rank: int) -> socket.socket:
