@@ -43,7 +43,8 @@ def test_each_row_has_its_settings_and_the_pages_command_makes_it_again(ranks, s
         "edit,a cat,,,,photo.jpg,0.7,,,12\n"
         "plain,a cat,,,,,,,,\n"
     )
-    words = [*saved("flux"), "--dataset_path", tmp_path / "sheet.csv", "--dataset_columns", "all", "--ring_degree", 2]
+    words = [*saved("flux"), "--dataset_path", tmp_path / "sheet.csv", "--dataset_columns", "all"]
+    words += ["--ring_degree", 2, "--shard_dit", "--use_parallel_vae"]
     generate(ranks, 2, tmp_path / "out", *words)
     results, page = results_in(tmp_path / "out"), tmp_path / "out/index.html"
     assert [path.name.rpartition("-")[0] for path in results] == ["a_b", "edit", "plain", "styled", "tall"]

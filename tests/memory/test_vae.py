@@ -56,7 +56,7 @@ def test_any_size_decodes_and_encodes_to_the_stock_result(ranks, layout, name):
 
 
 @pytest.mark.parametrize("layout", ["U3"])
-@pytest.mark.parametrize("name", ["ltx2", "h3"])
+@pytest.mark.parametrize("name", ["ltx2", *more.H3_VAES])
 def test_reflected_padding_and_a_decoder_that_is_a_transformer(ranks, layout, name):
     for error, work in ranks.run(layout, _video_vae, name):
         assert error < TOLERANCE and work < 0.5
@@ -66,12 +66,15 @@ def test_reflected_padding_and_a_decoder_that_is_a_transformer(ranks, layout, na
 def _video_vae(name):
     def run():
         with FlopCounterMode(display=False) as flops:
-            videos = [pipe.vae.decode(on_device(noise(1, 4, frames, rows, 2))).sample for rows in (3, 7)]
-        return [videos, pipe.vae.encode(on_device(noise(1, 3, 1, 128, 64))).latent_dist.mean], flops.get_total_flops()
+            videos = [pipe.vae.decode(on_device(noise(1, 4, *frames, rows, 2))).sample for rows in (3, 7)]
+        return [
+            videos,
+            pipe.vae.encode(on_device(noise(1, 3, *[1] * len(frames), 128, 64))).latent_dist.mean,
+        ], flops.get_total_flops()
 
     torch.manual_seed(0)
-    pipe, frames = build("wan"), 2 if name == "ltx2" else 7
-    pipe.vae = getattr(more, f"{name}_vae")().eval().to(pipe.device)
+    pipe, frames = build("wan"), (2,) if name == "ltx2" else more.H3_VAES[name][1]
+    pipe.vae = (more.ltx2_vae() if name == "ltx2" else more.h3_vae(name)).eval().to(pipe.device)
     randomise_zeros(pipe.vae)
     expected, stock_flops = run()
     wrapper.parallelize_vae(pipe)

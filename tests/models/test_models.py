@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import wrapper
 from benchmarks import shares
 from harness import ranks as rank_process
-from harness.tensors import distance
+from harness.tensors import distance, noise
 from harness.traffic import Traffic
 from tests.layouts import LAYOUTS, some_of
 from tests.parity import TOLERANCE, assert_exact, build, error_of, forward_arguments, on_device, parity, result_of
@@ -27,7 +27,7 @@ FILES = {path.stem for path in (Path(wrapper.__file__).parent / "models").glob("
 
 
 def test_every_file_has_a_case():
-    assert more.CASES.keys() | others.CASES.keys() | FORWARDS.keys() == FILES
+    assert more.CASES.keys() | others.CASES.keys() | FORWARDS.keys() | more.H3_VAES.keys() == FILES
 
 
 def test_every_plan_can_be_pickled_with_its_pipeline():
@@ -120,8 +120,8 @@ def _cached(name):
 @pytest.mark.parametrize("layout", ["U2"])
 def test_grouped_keys_travel_once(ranks, layout):
     for sent in ranks.run(layout, _bytes_sent_by_krea2):
-        # Of queries, keys, values and outputs, the middle two have half as many heads.
-        assert sent[2] / sent[4] == 0.75
+        # In each of 3 blocks, for keys and for values, a rank's 11 tokens send one head less, of 8 numbers in fp32.
+        assert sent[4] - sent[2] == 3 * 2 * 11 * 8 * 4
 
 
 @torch.no_grad()
@@ -133,8 +133,37 @@ def _bytes_sent_by_krea2():
         wrapper.parallelize(pipe)
         with Traffic() as traffic:
             pipe.transformer(*args, **kwargs)
-        sent[key_heads] = sum(size for size in traffic.sent[:-1] if size > 8)  # Not the agreement or the gather.
+        sent[key_heads] = sum(traffic.sent)
     return sent
+
+
+@pytest.mark.parametrize("layout", ["U3"])
+def test_grouped_queries_compiled_as_fp8_with_gradients_and_with_a_mask_for_each_head(ranks, layout):
+    for compiled, as_fp8, gradient, masked in ranks.run(layout, _grouped):
+        assert max(compiled, gradient, masked) < TOLERANCE < as_fp8 < 0.05
+
+
+@rank_process.untraced()
+def _grouped():
+    stock, pipe = build("krea2"), wrapper.parallelize(build("krea2"))
+    (args, kwargs), expected = forward_arguments("krea2", stock), result_of("krea2", stock)
+    as_fp8 = distance(result_of("krea2", wrapper.enable_fp8_transfers(pipe)), expected)
+
+    def gradient(model):
+        latents = kwargs["hidden_states"].clone().requires_grad_()
+        return torch.autograd.grad(model(*args, **kwargs | {"hidden_states": latents})[0].square().sum(), latents)[0]
+
+    gradients = wrapper.distributed.all_reduce(gradient(pipe.transformer), average=True), gradient(stock.transformer)
+    torch._dynamo.reset()
+    wrapper.disable_fp8_transfers(pipe).transformer.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
+    compiled = distance(result_of("krea2", pipe), expected)
+
+    mask, pipes = on_device(noise(1, 4, 1, 22)), (wrapper.parallelize(build("krea2")), stock)
+    for block in (block for each in pipes for block in each.transformer.transformer_blocks):
+        block.attn.register_forward_pre_hook(
+            lambda _, a, named: (a, named | {"attention_mask": mask}), with_kwargs=True
+        )
+    return compiled, as_fp8, distance(*gradients), distance(*(result_of("krea2", each) for each in pipes))
 
 
 @pytest.mark.parametrize("layout", ["U2"])

@@ -33,8 +33,8 @@ def test_parity(ranks, layout, name):
         assert results[0][0].passes == PASSES.get(name, 0.5)
 
 
-# SDXL's smallest map has three rows. In the others, text refiners or audio stay whole.
-SLACK = {"sdxl": 1.7, "krea2": 1.7, "hunyuan_video15": 1.7, "minimax_h3": 1.7, "ltx2": 3}
+# SDXL's smallest map has four rows. In the others, the text or the audio stays whole.
+SLACK = {"sdxl": 1.7, "krea2": 1.7, "hunyuan_video15": 1.7, "minimax_h3": 1.7, "cosmos": 1.7, "ltx2": 3}
 PASSES = {"flux": 1, "sdxl": 1, "minimax_h3": 1, "ltx2": 0.7}  # LTX-2 has a pair, and one or two branches more.
 
 

@@ -112,8 +112,8 @@ SKIPPED = {
 @pytest.mark.parametrize("layout", ["R2", "U3"])
 @pytest.mark.parametrize("name", SKIPPED)
 def test_skipped_attention_scores(ranks, layout, name):
-    for error, effect in ranks.run(layout, _skip_scores, name):
-        assert error < TOLERANCE < effect / 10
+    for wrapped, effect in ranks.run(layout, _skip_scores, name):
+        assert wrapped.distance < TOLERANCE < effect / 10 and wrapped.work < 0.75
 
 
 def _skip_scores(name, is_compiled=False):
@@ -123,17 +123,19 @@ def _skip_scores(name, is_compiled=False):
         apply_layer_skip(pipe.unet if name == "sdxl" else pipe.transformer, config)
         return pipe
 
-    stock, pipe = result_of(name, skipping(), grid=(7, 3)), wrapper.parallelize(skipping())
+    stock, pipe = call(name, skipping(), grid=(7, 3)), wrapper.parallelize(skipping())
     if is_compiled:
         torch._dynamo.reset()
         pipe.transformer.compile_repeated_blocks(backend="eager")
-    return distance(result_of(name, pipe, grid=(7, 3)), stock), distance(stock, stock_call(name, grid=(7, 3))[0])
+    # Counting the tokens would have each block compiled anew.
+    wrapped = (result_of(name, pipe, grid=(7, 3)), stock[1]) if is_compiled else call(name, pipe, grid=(7, 3))
+    return outcome(wrapped, stock), distance(stock[0], stock_call(name, grid=(7, 3))[0])
 
 
 @pytest.mark.parametrize("layout", ["R2"])
 def test_skipped_attention_scores_in_compiled_blocks(ranks, layout):
-    for error, effect in ranks.run(layout, _skip_scores_compiled):
-        assert error < TOLERANCE < effect / 10
+    for wrapped, effect in ranks.run(layout, _skip_scores_compiled):
+        assert wrapped.distance < TOLERANCE < effect / 10
 
 
 @rank_process.untraced()

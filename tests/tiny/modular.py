@@ -36,7 +36,7 @@ PIPELINES = {
     "flux": ("FluxAutoBlocks", None, {"prompt": "a cat", "max_sequence_length": 8}),
     "qwen": ("QwenImageAutoBlocks", "denoise", embeddings([7], [5])),
     "zimage": ("ZImageAutoBlocks", None, _TEXT),
-    "sdxl": ("StableDiffusionXLAutoBlocks", None, {"prompt": "a cat", "negative_prompt": "dull"}),
+    "sdxl": ("StableDiffusionXLAutoBlocks", None, {"prompt": "a cat", "negative_prompt": "dull", "height": 128}),
     "pan2": ("PAN2Blocks", "denoise", {**_EMBEDDINGS, "num_frames": 5, "height": 160, "width": 96}),
     "flux3": ("Flux3AutoBlocks", "denoise", _EMBEDDINGS),
     "flux2-klein": ("Flux2KleinBaseAutoBlocks", "denoise", _EMBEDDINGS),

@@ -97,11 +97,18 @@ def _ltx2_parts():
     }
 
 
-def h3_vae():
+# Each with the frames of a latent.
+H3_VAES = {
+    "minimax_h3": ("AutoencoderKLMiniMaxH3", (7,)),
+    "minimax_h3_image": ("AutoencoderKLMiniMaxH3Image", ()),
+    "p_h3_image": ("AutoencoderKLPH3Image", (1,)),
+}
+
+
+def h3_vae(name):
     shape = {"block_out_channels": (4,) * 6, "layers_per_block": 1, "norm_num_groups": 2, "decoder_num_layers": 2}
-    return diffusers.AutoencoderKLMiniMaxH3(
-        latent_channels=4, **shape, decoder_num_attention_heads=2, decoder_attention_head_dim=8
-    )
+    heads = {"decoder_num_attention_heads": 2, "decoder_attention_head_dim": 16}
+    return getattr(diffusers, H3_VAES[name][0])(latent_channels=4, **shape, **heads)
 
 
 def text(*shape, suffix="", mask=None):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from diffusers import DiffusionPipeline
 
+from ..distributed.mesh import current_mesh
 from ..distributed.world import World
 from ..errors import UsageError
 from ..memory.loading import hide_progress_bars
@@ -34,7 +35,7 @@ class Runner:
         self._loras = Loras(self.pipe, [*(options.lora or ()), *options.named_loras.values()])
         self._scheduler, self._guider = self.pipe.scheduler, guiders_of(self.pipe).get("guider")
         preparing.with_flow_shift(self._scheduler, options.flow_shift)  # It raises before the first call.
-        if not sharded:
+        if not sharded or current_mesh().size == 1:
             preparing.place(self.pipe, options, world.device)
         self._variants, self._is_divided = {pipeline_class: self.pipe}, False
         self._prepare(self.pipe)

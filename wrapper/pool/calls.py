@@ -71,4 +71,5 @@ def load(source: str | Callable[[], Any], dtype: torch.dtype, worker: "Worker") 
 
 def apply(function: Callable[[Any], object], worker: "Worker") -> object:
     result = function(worker.subject)
-    return None if result is worker.subject else result  # Most of our functions return the pipeline, with its weights.
+    # Many functions return the pipeline or the model that they have changed, which would bring all of its weights.
+    return None if result is worker.subject or isinstance(result, torch.nn.Module) else result

@@ -95,7 +95,7 @@ class Pool:
         """Run `function(pipe)` on every rank, once the earlier calls have ended, and again after each restart.
 
         Returns:
-            The first rank's result, or None if that is the pipeline.
+            The first rank's result, or None if that is the pipeline or a model.
 
         Example:
             >>> pool.apply(lambda pipe: pipe.load_lora_weights("style.safetensors"))

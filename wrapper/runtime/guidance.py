@@ -122,16 +122,15 @@ class Guidance:
             blank = partial(self.placeholders.new, like) if self.first is None else like.new_empty
             output = tree_map_only(torch.Size, blank, tuple(shapes), is_leaf=_is_shape)
             results = _tensors(output)
-            output = Transformer2DModelOutput(*output) if is_named else output
         else:
             # The loop may change the first in place before it is sent.
-            results = [tensor.clone() if self.first is None else tensor for tensor in _tensors(output)]
+            results = [tensor.clone() if self.first is None else tensor for tensor in _tensors(output[: len(shapes)])]
             _check_outputs(name, results, like.dtype, list(filter(_is_shape, tree_leaves(shapes, is_leaf=_is_shape))))
         if self.first is None:
             self.first = results
         else:
             self._swap(results)
-        return output
+        return Transformer2DModelOutput(output[0]) if is_named else tuple(output[: len(shapes)])
 
     def _swap(self, second: list[Tensor]) -> None:
         assert self.first is not None
@@ -151,8 +150,10 @@ def _tensors(value: object) -> list[Tensor]:
 
 def _first_float(model: nn.Module, arguments: Arguments) -> Tensor:
     """The latent, whose dtype the output has."""
-    tensors = (tensor for name in positional_names(model) for tensor in _tensors(arguments.get(name)))
-    return next(tensor for tensor in tensors if tensor.is_floating_point() and tensor.ndim > 2)
+    first, *others = (tensor for name in positional_names(model) for tensor in _tensors(arguments.get(name)))
+    if first.is_floating_point():
+        return first
+    return next(tensor for tensor in others if tensor.is_floating_point() and tensor.ndim > 2)  # after token ids
 
 
 def _check_outputs(name: str, results: list[Tensor], dtype: torch.dtype, shapes: list[torch.Size]) -> None:

@@ -45,7 +45,8 @@ def orders_for(fields: Fields, count: int, outline: Outline, degrees: Degrees) -
         raise invalid(f"This model makes {made}. Use {route}.")
     uploads, input_pixels = _uploads(fields, options)
     settings = {**_numbers(fields, outline), **_loras(fields, options), **uploads}
-    if "height" in settings and "width" in settings and uploads:
+    sized = with_settings(options, tuple(settings.items()))
+    if uploads and sized.is_size_given and sized.height and sized.width:
         settings["resize_input_images"] = _is_cropped(outline, uploads) or options.resize_input_images
     first = next(seed for seed in (fields.seed, options.seed, secrets.randbelow(2**31)) if seed is not None)
     negative = fields.negative_prompt if fields.negative_prompt is not None else (options.negative_prompt or [None])[0]
