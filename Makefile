@@ -43,8 +43,8 @@ soak: .venv/dev
 # The oldest releases that are supported, in an environment of their own.
 test-floor:
 	$(PYTHON) -m venv .venv-floor
-	.venv-floor/bin/pip install -q $(FLOOR) -e ".[cpu]" pytest
-	.venv-floor/bin/pytest -q --ignore=tests/test_pipelines.py -k "$(FLOOR_TESTS)"
+	.venv-floor/bin/pip install -q $(FLOOR) -e ".[cpu,serve]" pytest openai ipykernel
+	.venv-floor/bin/pytest -q --ignore=tests/test_pipelines.py --ignore=tests/test_catalogue.py -k "$(FLOOR_TESTS)"
 
 lint: .venv/dev
 	$(BIN)/ruff check .

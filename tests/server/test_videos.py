@@ -120,7 +120,8 @@ def test_sigterm_drains_and_leaves_no_process_and_videos_outlive_the_server(node
     assert server.send("/v1/videos", {"prompt": "a"})[0] == 503
     assert server.process.wait(60) == second.process.wait(60) == 0 and len(processes) == 4
     assert_all_end(processes)
-    assert {path.stem for path in folder.glob("*.mp4")} == {path.stem for path in folder.glob("*.json")}
+    jobs = [json.loads(path.read_text()) for path in folder.glob("*.json")]
+    assert {path.stem for path in folder.glob("*.mp4")} == {job["id"] for job in jobs if job["status"] != "failed"}
     with Server(*words, waits=False) as again:
         again.wait_until("loading")
         assert again.client.videos.retrieve(video.id).status == "completed"
