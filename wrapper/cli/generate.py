@@ -49,7 +49,7 @@ def run(options: Namespace, prompts: list[Prompt]) -> None:
                 jobs[world.replica :: world.replicas]
             )
     if world.rank == 0:
-        say(f"The results are in {folder.path}, and {write_gallery(folder)} shows them.")
+        say(f"The results are in {folder.path.resolve()}, and its {write_gallery(folder).name} shows them.")
     shutdown()
 
 
