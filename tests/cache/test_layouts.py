@@ -12,7 +12,7 @@ from harness.ranks import once
 from harness.tensors import distance
 from tests.layouts import LAYOUTS, some_of
 from tests.parity import TOLERANCE, build, result_of
-from tests.tiny import CASES, FAMILIES, models, unets
+from tests.tiny import CASES, FAMILIES, more, unets
 from wrapper.cache import skipping
 
 CACHES = {
@@ -66,7 +66,7 @@ def test_each_cache(ranks, layout, kind):
 
 
 @pytest.mark.parametrize("layout", some_of(LAYOUTS, "U2"))
-@pytest.mark.parametrize("name", sorted(CASES.keys() - unets.CASES.keys() - models.CASES.keys()))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - unets.CASES.keys() - more.CASES.keys() - more.VARIANTS.keys()))
 def test_every_pipeline(ranks, layout, name):
     cache = wrapper.DBCache(threshold=1e9, warmup_steps=0, max_continuous_cached_steps=1)
     assert_alike(ranks.run(layout, _against_one_process, name, cache, num_inference_steps=5))
