@@ -1,8 +1,6 @@
 """Users' own plans, and plans from diffusers' `_cp_plan`."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 from unittest.mock import patch
 
 import diffusers
@@ -14,7 +12,7 @@ from harness.tensors import distance, noise
 from tests.parity import TOLERANCE, assert_exact, build, compare, error_of, forward_arguments, on_device
 from wrapper import LOCAL, Attend, Gather, Split
 from wrapper.plans.from_diffusers import plan_from_diffusers
-from wrapper.plans.registry import import_models
+from wrapper.plans.registry import import_models, registered_plan
 from wrapper.wan.wan_xfuser import PLAN
 
 
@@ -34,25 +32,26 @@ def _pan2():
 
 
 @pytest.mark.parametrize("layout", ["U3", "C2xU2"])
-def test_the_recipe_in_the_docs(ranks, layout):
-    recipe = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/plans.md").read_text(), re.DOTALL)[1]
-    for error, tokens in ranks.run(layout, _run_recipe, recipe):
-        assert error < TOLERANCE and tokens <= 5
+def test_a_registered_plan_replaces_ours_and_holds_for_subclasses(ranks, layout):
+    for error, video_tokens, text_tokens in ranks.run(layout, _with_a_registered_plan):
+        assert error < TOLERANCE and video_tokens <= 5 and text_tokens == 7
 
 
 @torch.no_grad()
-def _run_recipe(recipe):
-    from wrapper.plans.registry import _plans, registered_plan
+def _with_a_registered_plan():
+    def keep_text_whole(model, arguments, layout):  # Our own plan divides it.
+        layout.define("text", 7, whole=True)
 
     model, arguments = _pan2()
-    model.__class__ = type("Finetune", (type(model),), {})  # A registered plan holds for subclasses.
+    model.__class__ = type("Finetune", (type(model),), {})
     expected = model(*arguments).sample
-    registered_plan(model)  # Ours, which the recipe replaces for a while.
-    with patch.dict(_plans):
-        exec(recipe, {"pipe": OnlyATransformer(model)})
-    tokens = []
-    model.norm_out.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
-    return distance(model(*arguments).sample, expected), tokens[0]
+    ours = registered_plan(model)
+    wrapper.register_plan(diffusers.PAN2Transformer3DModel, replace(ours, prepare=keep_text_whole))
+    wrapper.parallelize(OnlyATransformer(model))
+    wrapper.register_plan(diffusers.PAN2Transformer3DModel, ours)
+    outputs = []
+    model.transformer_blocks[0].register_forward_hook(lambda _, args, output: outputs.extend(output))
+    return distance(model(*arguments).sample, expected), *(tokens.shape[1] for tokens in outputs)
 
 
 WRONG_PLANS = [

@@ -18,7 +18,7 @@ class Range(NamedTuple):
     most: float = math.inf
 
     def read(self, word: str) -> float:
-        """Raises ValueError with what is expected."""
+        """Raises UsageError with what is expected."""
         if word.isdecimal() and len(word) < 19 and self.least <= (plain := self.kind(word)) <= self.most:
             return plain  # A sheet may have a million of these.
         text = word.strip()
@@ -30,11 +30,11 @@ class Range(NamedTuple):
             value = self.kind(text)
         except ValueError:
             kind = "whole number in plain digits" if self.kind is int else "number"
-            raise ValueError(f"must be a {kind}, not {word!r:.60}") from None
+            raise UsageError(f"must be a {kind}, not {word!r:.60}") from None
         if not self.least <= value < math.inf:
-            raise ValueError(f"must be at least {self.least}, not {word:.60}")
+            raise UsageError(f"must be at least {self.least}, not {word:.60}")
         if value > self.most:
-            raise ValueError(f"must be at most {self.most:,}, not {word:.60}")
+            raise UsageError(f"must be at most {self.most:,}, not {word:.60}")
         return value
 
 

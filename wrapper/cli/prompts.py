@@ -114,14 +114,14 @@ class _Sheet:
 
     def _checked(self, row: dict[str, Any]) -> _Row:
         if not (prompt := self._text(row, "prompt")):
-            raise ValueError("There is no `prompt`. Fill it in, or remove the row.")
+            raise UsageError("There is no `prompt`. Fill it in, or remove the row.")
         if len(row) == 1:
             return prompt, None, None, (), ""
         if (seed := row.get("seed")) is not None:
             try:
                 seed = int(SEED.read(str(seed)))
             except ValueError as error:
-                raise ValueError(f"`seed` {error}.") from None
+                raise UsageError(f"`seed` {error}.") from None
         if not self.columns.keys() >= row.keys():
             self.columns |= {name: self._is_wanted(name) for name in row if name not in self.columns}
         settings, name = self._settings(row) if self.wanted else ((), "")
@@ -140,7 +140,7 @@ class _Sheet:
                     self._text(cells, column)
             settings = tuple(setting_from_cell(column, cell, self.path.parent) for column, cell in cells.items())
             if len(dict(settings)) < len(settings):
-                raise ValueError("Two columns mean the same. Remove one.")
+                raise UsageError("Two columns mean the same. Remove one.")
             check_settings(with_settings(self.options, settings))
             self.known[key] = settings
         return self.known[key], name
@@ -149,14 +149,14 @@ class _Sheet:
         if (text := row.get(column)) is None:
             return None
         if type(text) is not str or "\0" in text:
-            raise ValueError(f"`{column}` must be plain text, not {text!r:.60}.")
+            raise UsageError(f"`{column}` must be plain text, not {text!r:.60}.")
         if len(text) > MOST_CHARACTERS:
-            raise ValueError(f"`{column}` has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
+            raise UsageError(f"`{column}` has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}.")
         if not text.isascii() and (found := _NOT_TEXT.search(text)):
             if "\udc80" <= found[0] <= "\udcff":
                 encoding = self.options.dataset_encoding
-                raise ValueError(f"This is not {encoding}. Save the file as UTF-8, or give --dataset_encoding.")
-            raise ValueError(f"`{column}` has {found[0]!a}, which is half of a character. Complete it, or remove it.")
+                raise UsageError(f"This is not {encoding}. Save the file as UTF-8, or give --dataset_encoding.")
+            raise UsageError(f"`{column}` has {found[0]!a}, which is half of a character. Complete it, or remove it.")
         return text.strip()
 
     def _account_for_columns(self) -> None:

@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from ..errors import UsageError
 from .limits import NUMBERS, check_size
 from .sources import check_weights_exist, looks_like_hub_id
 
@@ -38,20 +39,20 @@ def with_settings(options: Namespace, settings: Settings) -> Namespace:
 
 
 def check_settings(options: Namespace) -> None:
-    """Those that are wrong only together. Raises ValueError."""
+    """Those that are wrong only together. Raises UsageError."""
     check_size(options)
     if len(options.lora_scale or ()) not in (0, len(options.lora or ())):
-        raise ValueError("Give one `lora_scale` for each `lora`.")
+        raise UsageError("Give one `lora_scale` for each `lora`.")
 
 
 def setting_from_cell(column: str, cell: Any, folder: Path) -> tuple[str, Any]:
-    """A cell is text or, in a JSON line, any value. Raises ValueError."""
+    """A cell is text or, in a JSON line, any value. Raises UsageError."""
     name, items = SHORT_NAMES.get(column, column), cell if isinstance(cell, list) else [cell]
     if name in NUMBERS:
         try:
             return name, NUMBERS[name].read(str(cell))
         except ValueError as error:
-            raise ValueError(f"`{column}` {error}.") from None
+            raise UsageError(f"`{column}` {error}.") from None
     if name == "lora_scale":
         return name, tuple(float(str(item).replace(",", ".")) for item in items)
     if name == "lora":
@@ -84,7 +85,7 @@ def _beside(folder: Path, name: str) -> str:
 
 def _file(column: str, name: str, folder: Path) -> str:
     if not os.path.isfile(path := _beside(folder, name)):
-        raise ValueError(f"`{column}` needs a file, and there is none at {path!r:.200}. Paths start at the sheet.")
+        raise UsageError(f"`{column}` needs a file, and there is none at {path!r:.200}. Paths start at the sheet.")
     return path
 
 

@@ -29,6 +29,10 @@ class Kind(enum.IntEnum):
     FAILURE = enum.auto()
 
 
+class Closed(ConnectionError):
+    """The other end has gone between two writes."""
+
+
 def send(connection: socket.socket, kind: Kind, parts: Parts = ()) -> None:
     sizes = struct.pack(f"!{len(parts)}Q", *map(len, parts))
     connection.sendall(_HEADER.pack(kind, len(parts)) + sizes)
@@ -47,7 +51,7 @@ def read(connection: socket.socket, size: int) -> memoryview:
     whole = rest = np.empty(size, np.uint8).data
     while len(rest):
         if not (count := connection.recv_into(rest)):
-            raise ConnectionError("The connection was closed.")
+            raise Closed("The connection was closed.")
         rest = rest[count:]
     return whole
 

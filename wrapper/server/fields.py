@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message
 
 from ..cli.limits import LARGEST_SEED
+from ..errors import UsageError
 from .refusals import Refusal, invalid
 
 MOST_BODY_BYTES = 64 * 2**20
@@ -36,7 +37,7 @@ def _content(value: Any) -> bytes:
         return value
     if isinstance(value, str) and (start := re.match(r"data:[\w/+.-]*;base64,", value)):
         return base64.b64decode(value[start.end() :])
-    raise ValueError("must be an uploaded file or a data: URL. No other address, path or file id is opened")
+    raise UsageError("must be an uploaded file or a data: URL. No other address, path or file id is opened")
 
 
 def _listed(value: Any) -> Any:

@@ -21,6 +21,7 @@ from ..cli.records import Records
 from ..cli.settings import check_settings, with_settings
 from ..cli.sources import Upload
 from ..degrees import Degrees
+from ..errors import UsageError
 from .fields import Fields, VideoFields
 from .refusals import Refusal, invalid
 
@@ -161,7 +162,7 @@ def _video(content: bytes, options: Namespace, pixels: list[int]) -> Upload:
                 raise Refusal(413, f"A video may have {limits}. Send a smaller one.", "too_large", "input_reference")
             pixels.append(size.width * size.height)
     if not count:
-        raise ValueError("It has no frames.")
+        raise UsageError("It has no frames.")
     return upload
 
 
