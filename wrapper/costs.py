@@ -71,7 +71,7 @@ class ForwardCost:
         return link.best_exchange(self.sent / self.attentions) if self.attentions else "packed"
 
 
-# Of one of FLUX's blocks, from the host-time benchmark.
+# Of one of FLUX's blocks: the slow end of what the host-time benchmark gives.
 _HOST_SECONDS_PER_BLOCK: dict[Exchange, float] = {"packed": 0.9e-3, "overlapped": 1.1e-3}
 _STOCK_SECONDS_PER_BLOCK = 0.7e-3
 _WEIGHTS_PER_TOKEN = 12  # times the width squared: four projections for attention, and a feed-forward of eight
