@@ -49,6 +49,12 @@ def test_the_checker_passes_the_model(name):
     assert "of stock on 2, 3, 4 and 5 ranks" in wrapper.check_plan(forward.build(), **forward.arguments)
 
 
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("name", ["controlnet_sd3", "controlnet_sd3-large"])
+def test_sd3s_controlnets_divide_their_tokens_with_text_and_without(ranks, layout, name):
+    assert_exact(ranks.run(layout, parity, name), layout, slack=1.7)
+
+
 @pytest.mark.parametrize("layout", some_of(LAYOUTS, "C2xU2"))
 @pytest.mark.parametrize("name", [*more.CASES, *more.VARIANTS])
 def test_pipelines(ranks, layout, name):
@@ -63,7 +69,7 @@ BATCHED = {"sd3", "controlnet_sd3", "bria", "cogview3plus", "auraflow", "pixart"
 
 
 @pytest.mark.parametrize("layout", ["C2"])
-@pytest.mark.parametrize("name", ["ltx", "chronoedit", "ltx2", "controlnet_sd3"])
+@pytest.mark.parametrize("name", ["ltx", "chronoedit", "ltx2", "controlnet_sd3", "cosmos3"])
 def test_each_half_takes_its_own_branch(ranks, layout, name):
     for error, description in ranks.run(layout, _described, name):
         assert error < TOLERANCE and "Guidance: each half of the ranks takes" in description
