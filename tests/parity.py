@@ -126,6 +126,8 @@ def assert_exact(results, layout=None, slack=1.25):
             assert outcome.distance < TOLERANCE, (rank, index, outcome)
             if layout is not None:
                 assert 0 < outcome.work <= slack / ranks.replica_size(layout), (rank, index, outcome)
+                # On few ranks, a wide slack would admit a wrapper that does nothing.
+                assert outcome.work < 1 or ranks.replica_size(layout) == 1, (rank, index, outcome)
 
 
 def error_of(function, *args, **kwargs):

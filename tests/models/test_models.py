@@ -53,6 +53,20 @@ def test_the_checker_passes_the_model(name):
 @pytest.mark.parametrize("name", ["controlnet_sd3", "controlnet_sd3-large"])
 def test_sd3s_controlnets_divide_their_tokens_with_text_and_without(ranks, layout, name):
     assert_exact(ranks.run(layout, parity, name), layout, slack=1.7)
+    # That bound is on both models together, so a ControlNet that ran whole could stay under it.
+    held, whole = zip(*ranks.run(layout, _image_tokens_in_the_controlnet, name), strict=True)
+    assert sum(held) == whole[0] and min(held) > 0
+
+
+def _image_tokens_in_the_controlnet(name):
+    def count(pipe):
+        tokens = []
+        feed_forward = pipe.controlnet.transformer_blocks[0].ff
+        feed_forward.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+        result_of(name, pipe)
+        return tokens[0]
+
+    return count(wrapper.parallelize(build(name))), count(build(name))
 
 
 @pytest.mark.parametrize("layout", some_of(LAYOUTS, "C2xU2"))
