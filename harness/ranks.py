@@ -1,14 +1,17 @@
 """Real rank processes that are started once and reused: importing xfuser takes seconds in each."""
 
+import faulthandler
 import functools
 import hashlib
 import multiprocessing
 import os
 import pickle
 import re
+import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
 from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import wait
@@ -126,6 +129,7 @@ class Ranks:
         while waiting := [connection for connection in connections if connection not in results]:
             ready = wait(waiting, 5 if failures else self.longest_job_seconds)
             if not ready:
+                self._print_stacks([connections.index(connection) for connection in waiting])
                 self.close(kill=True)
                 raise AssertionError("Some ranks hang.\n" + "".join(failures[:1]))
             for connection in ready:
@@ -139,10 +143,17 @@ class Ranks:
             raise AssertionError(failures[0])
         return [results[connection] for connection in connections]
 
+    def _print_stacks(self, ranks):
+        for rank in ranks:
+            print(f"Rank {rank} has not answered:", file=sys.stderr, flush=True)
+            os.kill(self.workers[rank][0].pid, signal.SIGUSR1)
+            time.sleep(0.2)
+
 
 def _serve(connection, rank, references):
     global _references
     _references = references
+    faulthandler.register(signal.SIGUSR1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     import torch
 

@@ -1,12 +1,17 @@
 """When something goes wrong on one rank, every rank says what."""
 
 import ctypes
+import gc
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 from unittest.mock import Mock, patch
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +22,7 @@ from harness.ranks import KILLED, degrees
 from tests.parity import assert_exact, build, call, compare, error_of, outcome
 from tests.tiny.parts import other_picture
 from wrapper.distributed import faults, heartbeats
+from wrapper.distributed.cuts import cut_groups
 from wrapper.distributed.mesh import current_mesh
 
 DIFFERENCES = {
@@ -184,6 +190,58 @@ def _one_stops(how, is_far=False):
     return message
 
 
+def test_a_rank_that_freezes_with_a_message_on_the_wire_is_named_and_the_ranks_can_start_again(ranks):
+    for message, recovered in ranks.run_uninitialised(2, _freezes_within_a_transfer):
+        assert "Rank 1 stopped answering" in message
+        assert_exact([[recovered]], "U2")
+
+
+@patch.object(heartbeats, "_SILENCE_ON_THIS_HOST", 1)
+def _freezes_within_a_transfer():
+    pipe, stock = _start("U2", timeout=3600)
+    victim = psutil.Process(current_mesh().all_gather_number(os.getpid())[1])
+    message = error_of(_send_to_a_frozen_rank, victim)
+    victim.resume()
+    wrapper.shutdown()
+    wrapper.initialize(**degrees("U2"))
+    gc.collect()  # Nothing else holds the old groups now.
+    return message, outcome(call("wan", pipe), stock)
+
+
+@pytest.mark.exhaustive
+def test_a_script_ends_although_gloo_has_lost_its_message():
+    """Python frees what is left when it ends, which the forked ranks of the other tests never do."""
+    script = f"from {__name__} import _loses_a_message; _loses_a_message()"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1"]
+    command = [*launch, "--nproc_per_node=2", "--no_python", sys.executable, "-c", script]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=120)
+
+
+def _loses_a_message():
+    wrapper.initialize(timeout=180)
+    victim = psutil.Process(current_mesh().all_gather_number(os.getpid())[1])
+    with pytest.raises(wrapper.RankError, match="Rank 1 stopped answering"):
+        _send_to_a_frozen_rank(victim)
+    victim.resume()
+
+
+def _send_to_a_frozen_rank(victim):
+    mesh = current_mesh()
+    message = torch.zeros(2, 32 << 20, dtype=torch.uint8)  # more than the sockets' buffers hold
+    route = mesh.whole.ranks.route([1, 1], [1, 1])
+    with mesh.collective_call():
+        if dist.get_rank() == 1:
+            transfer = route.start(message)
+            time.sleep(0.5)  # for gloo to tell rank 0 that it may send
+            victim.suspend()
+            transfer.wait()
+        else:
+            while victim.status() != psutil.STATUS_STOPPED:
+                time.sleep(0.01)
+            route.run(message)
+
+
 def test_a_backends_error_keeps_its_cause(ranks):
     own, other = ranks.run_uninitialised(2, _backend_fails)
     assert own == "NCCL error: unhandled system error" and f"Rank 0 failed with DistBackendError: {own}" in other
@@ -203,5 +261,5 @@ def test_gloo_is_cut_first_and_the_other_groups_are_aborted_together():
     gloo = Mock(**{"size.return_value": 2, "rank.return_value": 0})
     gloo.recv.side_effect = lambda *_: events.append("cut") or Mock()
     first, second = (Mock(abort=lambda: events.append(all_aborting.wait() in (0, 1))) for _ in range(2))
-    faults.cut_groups([first, gloo, second], ["nccl", "gloo", "nccl"])
+    cut_groups([first, gloo, second], ["nccl", "gloo", "nccl"])
     assert events == ["cut", True, True]

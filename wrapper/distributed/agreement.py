@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import DisagreementError
+from .cuts import wait_on_host
 from .mesh import Mesh
 
 _Note = TypeVar("_Note")
@@ -86,7 +87,7 @@ def share_random_state(mesh: Mesh, generators: Sequence[torch.Generator] = ()) -
         return
     states = random_state(generators)
     joined = torch.cat(states)
-    cpu_group.broadcast(joined, 0).wait()
+    wait_on_host(cpu_group.broadcast(joined, 0), cpu_group)
     parts = joined.split([len(state) for state in states])
     for generator, state in zip((*_global_generators(), *generators), parts, strict=True):
         generator.set_state(state.clone())

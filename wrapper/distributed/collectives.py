@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..compat import AllToAllOptions, functional_collectives, process_group_named
+from .cuts import wait_on_host
 
 _IN_BACKGROUND, _IN_STREAM = AllToAllOptions(), AllToAllOptions()
 _IN_STREAM.asyncOp = False  # NCCL then uses the current stream, and needs no events to order it with another.
@@ -20,14 +21,18 @@ _IN_STREAM.asyncOp = False  # NCCL then uses the current stream, and needs no ev
 class Transfer:
     """A tensor that may still be on its way."""
 
-    def __init__(self, tensor: Tensor, work: dist.Work | None = None) -> None:
-        self.tensor, self.work = tensor, work
+    def __init__(self, tensor: Tensor, work: dist.Work | None = None, group: dist.ProcessGroup | None = None) -> None:
+        self.tensor, self.work, self.group = tensor, work, group
 
     def wait(self) -> Tensor:
         """On a GPU this orders the streams; the host does not block."""
-        if self.work is not None:
+        if self.work is None:
+            return self.tensor
+        if self.group is not None and self.tensor.is_cpu:
+            wait_on_host(self.work, self.group)
+        else:
             self.work.wait()
-            self.work = None  # It keeps the tensor that was sent alive.
+        self.work = None  # It keeps the tensor that was sent alive.
         return self.tensor
 
 
@@ -64,7 +69,7 @@ class Route:
             return _FunctionalTransfer(arriving)
         arriving = tensor.new_empty(sum(self.receive), *tensor.shape[1:])
         group = process_group_named(self.group_name)  # type: ignore[arg-type]
-        return Transfer(arriving, group.alltoall_base(arriving, tensor, self.receive, self.send, options))
+        return Transfer(arriving, group.alltoall_base(arriving, tensor, self.receive, self.send, options), group)
 
 
 STAY = Route(None, [], [])

@@ -9,15 +9,14 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import contextmanager
 from typing import TypedDict
 
-import torch
 import torch.distributed as dist
 
 from ..compat import collectives_started
 from ..errors import RankError
+from .cuts import cut_groups
 from .heartbeats import BEAT_SECONDS, Heartbeats, Status, store_for_heartbeats
 
 GRACE_SECONDS = 3.0  # how long a rank that has failed waits to hear from the others
@@ -203,22 +202,6 @@ class FaultMonitor:
         if status is None or status["calls"] < self._calls:
             return f"Rank {ranks[0]} is alive, but has not made this call {within}."
         return f"Rank {ranks[0]} is alive and in this call, but has not gone on {within}."
-
-
-def cut_groups(groups: Sequence[dist.ProcessGroup], backends: Sequence[str]) -> None:
-    """gloo's first, which cannot block. Then all others at once, since one's abort may wait for another's."""
-    others = [group for group, backend in zip(groups, backends, strict=True) if backend != "gloo"]
-    for group in groups:
-        if group not in others:
-            # gloo cannot abort, but closes all of a group's connections when a wait times out.
-            for peer in set(range(group.size())) - {group.rank()}:
-                with suppress(RuntimeError):
-                    group.recv([torch.empty(1, device="cpu")], peer, 1 << 30).wait(timedelta(milliseconds=1))
-    aborts = [threading.Thread(target=group.abort) for group in others]
-    for thread in aborts:
-        thread.start()
-    for thread in aborts:
-        thread.join()
 
 
 def _is_lost_peer(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from ..costs import Link
 from .collectives import Group
+from .cuts import wait_on_host
 
 _ENOUGH_SECONDS = 0.025  # A shorter burst may have been held up by the host, and a longer one holds up the user.
 _LARGEST_BYTES = 16 << 20
@@ -31,7 +32,7 @@ def measure_link(group: Group, device: torch.device, cpu_group: dist.ProcessGrou
                 torch.cuda.synchronize(device)
             tries.append((time.perf_counter() - start) / transfers)
         slowest = torch.tensor(min(tries), dtype=torch.float64, device="cpu")
-        dist.all_reduce(slowest, dist.ReduceOp.MAX, cpu_group)
+        wait_on_host(cpu_group.allreduce(slowest, dist.ReduceOp.MAX), cpu_group)
         return slowest.item()
 
     latency = seconds_for(1, _TINY_TRANSFERS)

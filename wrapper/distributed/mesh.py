@@ -1,5 +1,6 @@
 """The mesh: the ranks that work on one sample, over xfuser's process groups."""
 
+import pickle
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ from ..costs import Exchange, Link
 from ..degrees import Degrees
 from ..errors import StateError, UnsupportedError
 from .cards import own_device
-from .collectives import Group
+from .collectives import Group, all_gather
+from .cuts import wait_on_host
 from .faults import FaultMonitor
 from .link import measure_link
 
@@ -64,11 +66,13 @@ class Mesh:
             yield
 
     def all_gather_object(self, value: _Value) -> list[_Value]:
-        """Each rank's `value`."""
-        values = [value] * self.size
-        if self.cpu_group is not None:
-            dist.all_gather_object(values, value, self.cpu_group)
-        return values
+        """Each rank's `value`. torch's own function would go on waiting when the groups are cut."""
+        if self.cpu_group is None:
+            return [value] * self.size
+        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        lengths = self.all_gather_number(len(own))
+        parts = all_gather(own, lengths, Group.of(self.cpu_group)).split(lengths)
+        return [pickle.loads(part.numpy().tobytes()) for part in parts]
 
     def all_gather_number(self, number: int) -> list[int]:
         """Each rank's `number`, in a fraction of the time that objects take."""
@@ -79,7 +83,7 @@ class Mesh:
 
     def barrier(self) -> None:
         if self.cpu_group is not None:
-            self.cpu_group.barrier().wait()
+            wait_on_host(self.cpu_group.barrier(), self.cpu_group)
 
     def choose_exchange(self, exchange: Exchange | None) -> None:
         """Insist on one schedule or, with None, let each attention's shapes and the link decide."""

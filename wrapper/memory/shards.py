@@ -22,6 +22,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 from torch.distributed.tensor import DTensor
 
 from ..distributed.cards import own_device
+from ..distributed.cuts import wait_on_host
 from ..distributed.mesh import current_mesh
 from ..errors import StateError, UnsupportedError, UsageError
 from ..runtime.hooks import Call, around, attached
@@ -69,16 +70,18 @@ class _GatherInPlace(DefaultAllGather):
         self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
     ) -> Work:
         parts = output_tensor.chunk(group.size())  # FSDP2 has already put this rank's shard in its place.
-        return _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)])
+        return _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)], group)
 
 
 class _Works(Work):
-    def __init__(self, works: list[Work]) -> None:
+    def __init__(self, works: list[Work], group: ProcessGroup) -> None:
         super().__init__()
-        self.works = works
+        self.works, self.group = works, group
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return all(work.wait() for work in self.works)
+        for work in self.works:
+            wait_on_host(work, self.group)
+        return True
 
 
 def _holder(block: nn.Module) -> FSDPModule:
