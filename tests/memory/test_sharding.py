@@ -1,3 +1,4 @@
+import re
 from unittest.mock import patch
 
 import pytest
@@ -21,7 +22,9 @@ UNGUIDED["zimage"] = {"guidance_scale": 0.0}
 
 def share_held(model):
     """The part of the weights of a model's attention layers that this rank has."""
-    weights = [weight for name, weight in model.named_parameters() if "attn" in name or "ttention" in name]
+    # Only those of numbered blocks: LTX-2 names some of its timestep embedders after attention.
+    in_blocks = [(name, weight) for name, weight in model.named_parameters() if re.search(r"\.\d+\.", name)]
+    weights = [weight for name, weight in in_blocks if "attn" in name or "ttention" in name]
     held = sum((weight.to_local() if isinstance(weight, DTensor) else weight).numel() for weight in weights)
     return held / sum(weight.numel() for weight in weights)
 
