@@ -204,7 +204,7 @@ def _freezes_within_a_transfer():
     victim.resume()
     wrapper.shutdown()
     wrapper.initialize(**degrees("U2"))
-    gc.collect()  # Nothing else holds the old groups now.
+    gc.collect()  # It would hang here, if the cut groups could be destroyed.
     return message, outcome(call("wan", pipe), stock)
 
 
