@@ -186,7 +186,10 @@ def _reset(count, port):
 
     wrapper.shutdown()
     if os.environ["RANK"] == "0":  # A rank that finds nobody listening sleeps before it tries again.
-        _store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True)
+        listener = socket.create_server(("127.0.0.1", port)).detach()  # Its own would be on every interface.
+        _store = TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
+        )
     os.environ.update(WORLD_SIZE=str(count), MASTER_PORT=str(port))
 
 

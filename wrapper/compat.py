@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import transformers
 from diffusers import DiffusionPipeline, ModularPipeline
 from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.hooks import ModelHook
 from diffusers.hooks.group_offloading import _is_group_offload_enabled
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
-from diffusers.modular_pipelines import BlockState, LoopSequentialPipelineBlocks, ModularPipelineBlocks
+from diffusers.modular_pipelines import BlockState, ComponentSpec, LoopSequentialPipelineBlocks, ModularPipelineBlocks
 from torch import Tensor, nn
 from torch.distributed.distributed_c10d import AllToAllOptions
 from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
@@ -117,6 +118,11 @@ def looping_blocks(pipe: ModularPipeline) -> list[ModularPipelineBlocks]:
     return [block for loop in loops for block in (loop, *loop.sub_blocks.values())]
 
 
+def component_specs(pipe: ModularPipeline) -> Iterable[ComponentSpec]:
+    """Its own. `get_component_spec` returns a copy."""
+    return pipe._component_specs.values()
+
+
 def branch_name(batch: BlockState) -> str:
     return getattr(batch, BaseGuidance._identifier_key)
 
@@ -137,6 +143,19 @@ def offload_again(pipe: DiffusionPipeline, device: torch.device) -> None:
         pipe.enable_model_cpu_offload(device=device)
     else:
         pipe.enable_sequential_cpu_offload(device=device)
+
+
+def parts_taken_by(pipeline_class: Any) -> set[str]:
+    """The components and settings of its constructor."""
+    return set().union(*pipeline_class._get_signature_keys(pipeline_class))
+
+
+def missing_backends(transformers_class: Any) -> list[str]:
+    """The packages for want of which transformers has put a dummy in place of a class, or of a processor's part."""
+    classes = [transformers_class]
+    if not getattr(transformers_class, "is_dummy", False) and hasattr(transformers_class, "get_attributes"):
+        classes += [transformers.AutoVideoProcessor] * ("video_processor" in transformers_class.get_attributes())
+    return [name for each in classes if getattr(each, "is_dummy", False) for name in each._backends]
 
 
 def active_attention_backend() -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import ipaddress
 import logging
 import os
 import signal
@@ -18,6 +19,24 @@ def end_with_the_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(parent):  # It has ended already.
             sys.exit(1)
+
+
+def is_rank() -> bool:
+    """Whether torchrun, or a launcher like it, has started this process."""
+    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+
+
+def is_on_one_machine() -> bool:
+    """Whether all ranks are. Of those that meet at a loopback address, none can be elsewhere."""
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    return ranks in ("1", os.environ.get("LOCAL_WORLD_SIZE")) or is_loopback(os.environ.get("MASTER_ADDR", ""))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
 
 
 def threads_for_each(ranks: int) -> str:

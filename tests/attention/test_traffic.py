@@ -149,13 +149,16 @@ def _backends(how):
     return results
 
 
-@pytest.mark.parametrize("kernel", ["cudnn", "flash", "efficient"])
-def test_the_gpu_kernels_are_called_with_shapes_that_torch_accepts(kernel):
+@pytest.mark.parametrize(
+    ("kernel", "capability"), [("cudnn", 9), ("cudnn", 10), ("flash", 8), ("flash", 12), ("efficient", 9)]
+)
+def test_the_gpu_kernels_are_called_with_shapes_that_torch_accepts(kernel, capability):
     """On the meta device, which checks the operators' signatures and shapes and computes nothing."""
     query, key = (noise(2, tokens, 3, 8).bfloat16().to("meta") for tokens in (5, 7))
     mask = None if kernel != "efficient" else torch.ones(2, 1, 1, 7, dtype=torch.bool, device="meta")
     with (
-        patch.object(torch.backends.cuda, "can_use_cudnn_attention", return_value=kernel == "cudnn"),
+        patch.object(torch.cuda, "get_device_capability", return_value=(capability, 0)),
+        patch.object(torch.backends.cuda, "can_use_cudnn_attention", return_value=True),
         patch.object(torch.backends.cuda, "can_use_flash_attention", return_value=kernel != "efficient"),
         Traffic() as traffic,
     ):

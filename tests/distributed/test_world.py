@@ -17,7 +17,9 @@ from harness import ranks as rank_process
 from tests.parity import assert_exact, build, call, error_of, outcome, result_of
 from tests.tiny import CASES
 from wrapper.compat import collectives_started, process_group_named
-from wrapper.distributed import cards, world
+from wrapper.degrees import Degrees
+from wrapper.distributed import cards, groups, world
+from wrapper.distributed.collectives import Group
 from wrapper.distributed.mesh import current_mesh
 
 
@@ -180,7 +182,7 @@ def _restarts(rounds):
 
 
 def test_every_group_has_been_used_when_initialize_returns(ranks):
-    assert all(min(counts) > 0 and len(counts) == 5 for counts in ranks.run_uninitialised(4, _first_collectives))
+    assert all(min(counts) > 0 and len(counts) == 6 for counts in ranks.run_uninitialised(4, _first_collectives))
 
 
 def _first_collectives():
@@ -189,7 +191,7 @@ def _first_collectives():
         wrapper.initialize(**degrees)
         mesh = current_mesh()
         groups = (
-            [mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring]
+            [mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring, Group.of(mesh.device_group)]
             if mesh.cfg.size == 1
             else [mesh.cfg, mesh.whole.ranks]
         )
@@ -262,3 +264,58 @@ def _at_exit(has_failed):
         for item in reversed(register.call_args_list):
             item.args[0]()
     return was_initialised, dist.is_initialized()
+
+
+def test_an_exit_with_any_status_aborts_the_groups_on_cards_and_waits_for_nobody(ranks):
+    for aborted, own_groups in ranks.run_uninitialised(2, _exit_on_cards):
+        assert aborted == own_groups > 0
+
+
+def _exit_on_cards():
+    wrapper.initialize()
+    own_groups = len(groups.all_groups())
+    dist.barrier()
+    with patch.object(dist, "get_backend", return_value="nccl"), patch.object(dist.ProcessGroup, "abort") as abort:
+        world._shutdown_at_exit()  # After `sys.exit(1)`, Python leaves no trace of it.
+    return len(abort.call_args_list), own_groups
+
+
+@pytest.mark.parametrize(
+    ("degrees", "expected"), [(Degrees(4), 4), (Degrees(2, 2), 5), (Degrees(1, 1, 2, 2), 5), (Degrees(1, 2, 2), 5)]
+)
+def test_only_the_groups_that_carry_tensors_are_nccls(ranks, degrees, expected):
+    assert ranks.run_uninitialised(4, _communicators, degrees) == [(expected, True)] * 4
+
+
+def _communicators(degrees):
+    """gloo stands in for NCCL, which is also the default group's."""
+    stock, on_cards = dist.new_group, []
+
+    def new_group(ranks, backend="nccl"):
+        group = stock(ranks, backend="gloo")
+        on_cards.extend([group] * (backend == "nccl" and dist.get_rank() in ranks))
+        return group
+
+    dist.init_process_group("gloo")
+    with patch.object(dist, "new_group", new_group):
+        groups.create_xfusers_groups(degrees, "nccl", 0)
+    mesh = current_mesh()
+    used = (mesh.whole.ranks, mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring, mesh.cfg)
+    names = {group.name for group in (*used, Group.of(mesh.device_group)) if group.size > 1}
+    mesh.connect()
+    return 1 + len(on_cards), names <= {group.group_name for group in on_cards}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({"LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "node0"}, "lo"), ({}, "lo"), ({"MASTER_ADDR": "node0"}, None)],
+)
+def test_on_one_machine_the_backends_keep_to_loopback(monkeypatch, variables, expected):
+    def note_interfaces(_):
+        raise LookupError(os.environ.get("GLOO_SOCKET_IFNAME"), os.environ.get("NCCL_SOCKET_IFNAME"))
+
+    launched = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", **variables}
+    monkeypatch.setattr(world, "_fresh_store", note_interfaces)
+    with patch.dict(os.environ, launched, clear=True), pytest.raises(LookupError) as noted:
+        wrapper.initialize()
+    assert noted.value.args == (expected, expected)

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from harness.tensors import distance
 from tests.memory.test_sharding import share_held
 from tests.parity import TOLERANCE, assert_exact, build, compare, error_of
 from tests.tiny import CASES, modular
+from wrapper.memory.loading import load_stock_pipeline
 
 
 @pytest.mark.parametrize("layout", ["U3", "D2xU2"])
@@ -44,8 +46,10 @@ def _from_hub(folder):
     ):
         pipe = wrapper.load_pipeline("someone/wan")
     assert download.call_args.args == ("someone/wan",)
-    stock = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=torch.bfloat16).to(rank_process.world.device)
-    return compare("wan", stock, pipe).distance
+    dtypes = {"default": torch.bfloat16, "vae": torch.float32}
+    stock = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=dtypes).to(rank_process.world.device)
+    assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
+    return compare("wan", stock, pipe, output_type="pt").distance
 
 
 @pytest.mark.parametrize("layout", ["U2"])
@@ -87,7 +91,6 @@ DAMAGE = {
     "truncated": (WEIGHTS, _truncate),
     "reshaped": (WEIGHTS, _changing(lambda weights, name: weights.update({name: torch.zeros(3)}))),
     "short of a weight": (WEIGHTS, _changing(lambda weights, name: weights.pop(name))),
-    "with a weight too many": (WEIGHTS, _changing(lambda weights, name: weights.update(more=torch.zeros(3)))),
     "a truncated VAE": ("vae/diffusion_pytorch_model.safetensors", _truncate),
     "a mismatched VAE": ("vae/diffusion_pytorch_model.safetensors", _changing(lambda weights, name: weights.pop(name))),
     "a mismatched encoder": (
@@ -106,3 +109,27 @@ def test_a_bad_checkpoint_ends_every_rank_with_the_files_name(ranks, layout, kin
     file, damage = DAMAGE[kind]
     damage(tmp_path / file)
     assert all(file in message for message in ranks.run(layout, error_of, wrapper.load_pipeline, tmp_path))
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_weight_that_the_model_does_not_use_is_ignored(ranks, layout, tmp_path):
+    CASES["flux"].build().save_pretrained(tmp_path)
+    _changing(lambda weights, name: weights.update(more=torch.zeros(3)))(tmp_path / WEIGHTS)
+    assert_exact([[result] for result, _ in ranks.run(layout, _load, "flux", tmp_path)], layout)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_pipeline_with_no_place_for_the_second_expert_is_refused(ranks, layout, tmp_path):
+    CASES["wan-two-experts"].build().save_pretrained(tmp_path)
+    asked = {"pipeline_class": diffusers.WanVideoToVideoPipeline}
+    assert all(
+        "`transformer_2`" in text for text in ranks.run(layout, error_of, wrapper.load_pipeline, tmp_path, **asked)
+    )
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torchvision") is not None, reason="torchvision is installed")
+@pytest.mark.parametrize("kind", ["PixtralProcessor", "Qwen2VLProcessor"])
+def test_a_missing_package_is_named_before_any_weight_is_read(kind, tmp_path):
+    index = {"_class_name": "Flux2Pipeline", "tokenizer": ["transformers", kind]}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    assert "pip install torchvision" in error_of(load_stock_pipeline, str(tmp_path), torch.float32)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import wrapper
-from tests.parity import assert_exact, compare, error_of
+from tests.parity import assert_exact, build, call, compare, error_of
 from tests.tiny import CASES
 from wrapper.runtime import offload
 
@@ -54,3 +54,31 @@ def _offloaded_controlnet():
     stock, pipe = (CASES["zimage-controlnet"].build() for _ in range(2))
     wrapper.parallelize_vae(wrapper.parallelize(pipe)).enable_model_cpu_offload(device="cpu")
     return [compare("zimage-controlnet", stock, pipe, output_type="pt") for _ in range(2)]
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_call_that_fails_takes_its_models_off_the_card(ranks, layout):
+    assert ranks.run(layout, _moves_after_a_failure) == [["cpu"]] * 2
+
+
+def _moves_after_a_failure():
+    def fail(*_):
+        move.reset_mock()
+        raise ValueError("Stop.")
+
+    pipe = wrapper.parallelize(CASES["qwen"].build())
+    pipe.enable_model_cpu_offload(device="cpu")
+    with patch.object(type(pipe), "to", autospec=True) as move:
+        assert error_of(call, "qwen", pipe, callback_on_step_end=fail) == "Stop."
+    return [item.args[1] for item in move.call_args_list]
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_device_map_may_name_each_ranks_own_card(ranks, layout):
+    assert_exact(ranks.run(layout, _with_a_device_map), layout)
+
+
+def _with_a_device_map():
+    stock, pipe = build("qwen"), wrapper.parallelize(build("qwen"))
+    pipe.transformer.hf_device_map = {"": torch.distributed.get_rank()}  # As bitsandbytes' loader leaves it.
+    return [compare("qwen", stock, pipe)]

@@ -88,6 +88,32 @@ def test_a_decoder_that_draws_noise_is_refused():
     assert "draws noise" in error_of(wrapper.parallelize_vae, pipe)
 
 
+def _channels_last(vae):
+    formats = {torch.nn.Conv2d: torch.channels_last, torch.nn.Conv3d: torch.channels_last_3d}
+    for layer in vae.modules():
+        for kind, memory_format in formats.items():
+            if isinstance(layer, kind):
+                layer.to(memory_format=memory_format)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_channels_last(ranks, layout, name):
+    """gloo copies each gathered part by its indices. NCCL may write its bytes, so the parts must be contiguous."""
+    for distances in ranks.run(layout, _with_gathers_of_bytes, name):
+        assert max(distances) < TOLERANCE, distances
+
+
+def _with_gathers_of_bytes(name):
+    stock = torch.distributed.all_gather
+
+    def all_gather(parts, own, group):
+        stock([part.as_strided(own.shape, own.stride()) for part in parts], own, group=group)
+
+    with patch.object(torch.distributed, "all_gather", all_gather):
+        return _distances(name, [(4,), (7, 2)], _channels_last)
+
+
 def _tile_and_slice(vae):
     vae.enable_slicing()
     if isinstance(vae, diffusers.AutoencoderKL):

@@ -75,11 +75,16 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.nn.functional.pad(bias.to(dtype), (0, -keys % 16)).contiguous()[..., :keys]
 
 
+def _prefers_cudnn(device: torch.device) -> bool:
+    """As torch does: on Hopper and on Blackwell's data-centre cards. On the others, flash attention is the faster."""
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def _gpu_kernel(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     request = torch.backends.cuda.SDPAParams(query, key, value, attn_mask, 0.0, False, False)
-    if attn_mask is None and torch.backends.cuda.can_use_cudnn_attention(request):  # The fastest on Hopper.
+    if attn_mask is None and _prefers_cudnn(query.device) and torch.backends.cuda.can_use_cudnn_attention(request):
         output, log_sum, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
             query, key, value, None, compute_log_sumexp=True, scale=scale
         )

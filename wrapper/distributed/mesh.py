@@ -96,7 +96,9 @@ class Mesh:
         """
         if self.cpu_group is None or self.whole.link is not None:
             return
-        for group in (self.whole.ranks, self.branch.ranks, self.branch.ulysses, self.branch.ring, self.cfg):
+        assert self.device_group is not None
+        replica = Group.of(self.device_group)  # Shards and the VAE's bands travel in it.
+        for group in dict.fromkeys((replica, self.branch.ranks, self.branch.ulysses, self.branch.ring, self.cfg)):
             group.route([1] * group.size, [1] * group.size).run(torch.zeros(group.size, device=own_device()))
         link = measure_link(self.whole.ranks, own_device(), self.cpu_group)
         self.whole = replace(self.whole, link=link)
@@ -193,7 +195,7 @@ def _mesh_over_xfuser() -> Mesh:
     if mesh.size > 1:
         device_groups = (replica.device_group, sequence.device_group, sequence.ulysses_group, sequence.ring_group, cfg)
         mesh.cpu_group = replica.cpu_group
-        mesh.monitor = FaultMonitor(replica.cpu_group, device_groups, _TIMEOUT_ON_XFUSERS_GROUPS)
+        mesh.monitor = FaultMonitor(replica.cpu_group, list(dict.fromkeys(device_groups)), _TIMEOUT_ON_XFUSERS_GROUPS)
     return mesh
 
 

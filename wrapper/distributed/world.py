@@ -15,7 +15,10 @@ from ..compat import release_xfusers_groups
 from ..costs import Exchange
 from ..degrees import Degrees, Workload, check_settings
 from ..errors import StateError
+from ..processes import is_on_one_machine
 from .cards import claim_device, refuse_shared_cards
+from .cuts import cut_groups
+from .groups import all_groups, create_xfusers_groups
 from .mesh import Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
 
 _LONGEST_TIMEOUT = 365 * 24 * 3600
@@ -125,6 +128,17 @@ def shutdown() -> None:
         >>> wrapper.shutdown()
         >>> world = wrapper.initialize(ring_degree=2)
     """
+    _end(is_orderly=True)
+
+
+def _shutdown_at_exit() -> None:
+    """The others may be anywhere, and an orderly end would wait for them. Nothing tells us of a `sys.exit(1)`."""
+    if hasattr(sys, "last_value") and is_initialized() and (monitor := current_mesh().monitor) is not None:
+        monitor.cut()  # After an uncaught error, even this rank's own transfers may never end.
+    _end(is_orderly=False)
+
+
+def _end(is_orderly: bool) -> None:
     forget_mesh()
     if not dist.is_initialized():
         return
@@ -134,22 +148,19 @@ def shutdown() -> None:
         torch.compiler.reset()
         gc.collect()
         torch.cuda.synchronize()
+    if not is_orderly and is_initialized():  # NCCL waits for a communicator's other ranks, unless it is aborted.
+        on_cards = [group for group in all_groups() if dist.get_backend(group) != "gloo"]
+        cut_groups(on_cards, [dist.get_backend(group) for group in on_cards])
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
     release_xfusers_groups()
 
 
-def _shutdown_at_exit() -> None:
-    """After an uncaught error the other ranks may be anywhere, and an orderly end would wait for them."""
-    if hasattr(sys, "last_value") and is_initialized() and (monitor := current_mesh().monitor) is not None:
-        monitor.cut()
-    shutdown()
-
-
 def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -> None:
-    from xfuser.core.distributed import parallel_state
-
     if not dist.is_initialized():
+        if is_on_one_machine():  # Otherwise gloo and NCCL would listen on the network, and take anyone's bytes.
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, "lo")
         backend = "nccl" if device.type == "cuda" else "gloo"
         store, rank, size = _fresh_store(timeout) if "WORLD_SIZE" in os.environ else (dist.HashStore(), 0, 1)
         if backend == "nccl":
@@ -158,15 +169,7 @@ def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -
             os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
     backend = "nccl" if device.type == "cuda" and dist.get_backend() != "gloo" else "gloo"
-    parallel_state.init_distributed_environment(local_rank=device.index or 0, backend=backend)
-    parallel_state.initialize_model_parallel(
-        ulysses_degree=degrees.ulysses_degree,
-        ring_degree=degrees.ring_degree,
-        sequence_parallel_degree=degrees.ulysses_degree * degrees.ring_degree,
-        classifier_free_guidance_degree=degrees.cfg_degree,
-        data_parallel_degree=degrees.data_parallel_degree,
-        backend=backend,
-    )
+    create_xfusers_groups(degrees, backend, device.index or 0)
 
 
 def meet_in_file(path: str) -> None:
@@ -198,15 +201,7 @@ def _rendezvous(port: str | None, timeout: timedelta) -> tuple[dist.Store, int, 
 
 def _set_timeouts(mesh: Mesh, seconds: float) -> None:
     """xfuser and yunchang make their groups with torch's default timeout, whatever the default group was given."""
-    from xfuser.core.distributed import parallel_state
-
-    sequence = parallel_state.get_sp_group()
-    groups = [sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
-    groups.append(dist.group.WORLD)
-    for kind in ("world", "model_replica", "dp", "cfg", "sp", "pp", "tp", "fs"):
-        coordinator = getattr(parallel_state, f"get_{kind}_group")()
-        groups += [coordinator.device_group, coordinator.cpu_group]
-    for group in groups:
+    for group in all_groups():
         margin = timedelta() if dist.get_backend(group) == "gloo" else _NCCL_MARGIN
         group.set_timeout(timedelta(seconds=seconds) + margin)
     if mesh.monitor is not None:

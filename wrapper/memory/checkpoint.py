@@ -1,7 +1,6 @@
 """Reading one model's safetensors files, and of each sharded weight only this rank's rows."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +64,7 @@ def empty_model(model_class: type[ModelMixin], folder: Path, dtype: torch.dtype)
 
 
 def check_weights(model: ModelMixin, folder: Path) -> None:
+    """Weights that the model does not use are ignored, as `from_pretrained` does: some checkpoints have them."""
     weights, expected = index_weights(folder), model.state_dict()
     for name, tensor in expected.items():
         file, shape = weights.get(name) or (_files(folder), None)
@@ -73,9 +73,6 @@ def check_weights(model: ModelMixin, folder: Path) -> None:
                 f"{file} does not match {folder / 'config.json'}: {name} should have the shape {list(tensor.shape)}, "
                 f"but {'is missing' if shape is None else f'has {shape}'}. {_REMEDY}"
             )
-    for name in sorted(weights.keys() - expected.keys()):
-        if not any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
-            raise CheckpointError(f"{weights[name][0]} has {name}, for which its config.json has no place. {_REMEDY}")
 
 
 @torch.no_grad()

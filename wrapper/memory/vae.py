@@ -1,7 +1,8 @@
 """Dividing a VAE's encoder and decoder: into bands of rows or, for a transformer, by tokens.
 
 distvae cuts the bands, gathers them, and runs attention blocks on the whole map. Convolutions and group norms are
-ours: distvae's replace the modules for good, and its group norm is slower than the undivided one.
+ours: distvae's replace the modules for good, and its group norm is slower than the undivided one. Its gathers would
+scramble a channels-last band, so each gets a contiguous one.
 """
 
 from math import prod
@@ -154,16 +155,17 @@ class _DividedForward(PlannedForward):
 
 
 def _gather(band: Tensor, layout: Layout) -> Tensor:
-    return DePatchify(layout.notes["context"])(band)
+    return DePatchify(layout.notes["context"])(band.contiguous())
 
 
 def _attend(call: AttentionCall) -> Tensor:
     """Only keys and values are gathered, so that the attention is divided too."""
     mine = torch.cat([call.key, call.value]).transpose(1, 2)  # (2 x batch, heads, tokens, head_dim)
-    parts, _ = gather_patches(mine, call.layout.notes["context"])
+    parts, _ = gather_patches(mine.contiguous(), call.layout.notes["context"])
     key, value = torch.cat(parts, 2).transpose(1, 2).chunk(2)
     return kernels.attend(call.query, key, value, None, call.scale, call.backend)
 
 
 def _on_the_whole_map(block: nn.Module, layout: Layout) -> Methods:
-    return {"forward": GatheredAttentionAdapter(innermost_forward(block), layout.notes["context"]).forward}
+    gathered = GatheredAttentionAdapter(innermost_forward(block), layout.notes["context"])
+    return {"forward": lambda band: gathered.forward(band.contiguous())}

@@ -21,6 +21,7 @@ from .guidance import Guidance
 from .guiders import Branches
 from .lockstep import Lockstep
 from .model import ParallelModel
+from .offload import freeing_the_card_on_error
 from .proxies import CallbackProxy
 from .state import ModelState, ambient_settings, settings_in
 from .steps import Steps
@@ -47,7 +48,7 @@ def call_pipeline(pipe: DiffusionPipeline, loop: type, args: tuple[Any, ...], kw
         call.apply_defaults()
         generation = _agree_and_prepare(pipe, loop, adapter.named_arguments(call), mesh, checks)
         adapter.replace_callbacks(call, lambda callback: CallbackProxy(callback, generation))
-        with generation.running():
+        with freeing_the_card_on_error(pipe), generation.running():
             result = loop.__call__(*call.args, **call.kwargs)
             if generation.lockstep is not None:
                 generation.lockstep.finish()

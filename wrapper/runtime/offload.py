@@ -1,6 +1,8 @@
 """Keeping diffusers' offloading on this rank's card. Left alone, every rank would use card 0."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from diffusers import DiffusionPipeline
@@ -34,3 +36,15 @@ def move_offloading(pipe: DiffusionPipeline) -> None:
     if offload_device(pipe) != used:
         raise UsageError(f"The pipeline runs on {used}, but this rank's card is {own}. Use the World's `device`.")
     offload_again(pipe, own)
+
+
+@contextmanager
+def freeing_the_card_on_error(pipe: DiffusionPipeline) -> Iterator[None]:
+    """A pipeline offloads its last model as its call ends. Left there, it would leave the next call no room."""
+    try:
+        yield
+    except BaseException:
+        if isinstance(pipe, DiffusionPipeline):
+            with suppress(Exception):  # The card itself may have failed, and the first error says more.
+                pipe.maybe_free_model_hooks()
+        raise

@@ -30,7 +30,8 @@ from .own_code import replaced_forward
 SAMPLE_SIZE = 8  # numbers of each weight, evenly spaced from its first to its last
 _PLAIN = frozenset({bool, int, float, str})
 _CONTAINERS = frozenset({list, tuple, dict})
-_HARMLESS = frozenset({"training", "gradient_checkpointing", "name_or_path"})
+# `hf_device_map` names each rank's own card.
+_HARMLESS = frozenset({"training", "gradient_checkpointing", "name_or_path", "hf_device_map"})
 _LEAST_TOLERANCE = 1e-5
 
 Settings = dict[str, object]
