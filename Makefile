@@ -20,7 +20,7 @@ export LOG_LEVEL ?= error
 .PHONY: demo quick test test-exhaustive test-floor soak lint bench gpu-check
 
 demo: .venv/dev
-	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=2 -m examples.demo results/demo
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m harness.torchrun --nproc_per_node=2 -m examples.demo results/demo
 
 test: .venv/dev
 	$(COVERAGE) erase

@@ -15,7 +15,7 @@ import wrapper
 from benchmarks import saved
 from harness.ranks import Ranks
 from harness.server import Server
-from wrapper.cli.media import Result, encode
+from wrapper.results.result import Result, encode
 
 SHAPES = str(Path(__file__).parents[1] / "examples/shapes")
 PROMPT = "a red circle on white"

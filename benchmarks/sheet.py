@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 
 from benchmarks import saved
-from wrapper.cli import options, prompts, records
-from wrapper.degrees import Degrees
+from wrapper.cli.options import parse
+from wrapper.cli.requests import read_requests
+from wrapper.results.records import Recipe
 
 ROWS = 1_000_000
 
@@ -19,10 +20,13 @@ def main():
             file.writelines(
                 f"a photograph of a red fox in deep snow at dusk number {row},dull,{row}\n" for row in range(ROWS)
             )
-        settings = options.parse(["--model", "a/b", "--dataset_path", str(sheet), "--output_directory", folder])
+        options = parse(["--model", "a/b", "--dataset_path", str(sheet), "--output_directory", folder])
         start = time.perf_counter()
-        rows, own = prompts.from_options(settings), records.Records(settings, Degrees())
-        assert len({own.fingerprint(row) for row in rows}) == ROWS
+        requests, recipe = (
+            read_requests(options)[0],
+            Recipe({"model": "a/b", "dtype": "bfloat16"}, {}, {"a/b": "0" * 40}),
+        )
+        assert len({recipe.fingerprint(each.prompt, each.negative_prompt, each.seed) for each in requests}) == ROWS
     results = {"seconds": time.perf_counter() - start, "GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}
     print(results)
     saved.update("sheet", results)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from diffusers import FluxPipeline
-from diffusers.utils import encode_video, make_image_grid
+from diffusers.utils import make_image_grid
 
 import wrapper
 from examples import train_shapes
@@ -34,7 +34,7 @@ def show(name, pipe, run):
     outcome, results = parity.outcome(wrapped, stock), np.asarray(wrapped[0])
     path = folder / f"{name}.{'mp4' if results.ndim == 5 else 'png'}"
     if world.should_save and results.ndim == 5:
-        encode_video(results[0], fps=8, output_path=str(path))
+        wrapper.save_video(results[0], path, fps=8)
     elif world.should_save:
         columns = min(len(results), 10)
         make_image_grid(pipe.numpy_to_pil(results), len(results) // columns, columns).save(path)

@@ -20,14 +20,15 @@ import psutil
 from harness.ranks import free_port
 
 KEY = "a key"
+COMMAND = Path(sys.executable).with_name("dit-wrapper")
 
 
 class Server:
-    def __init__(self, *words, waits=True):
+    def __init__(self, *words, waits=True, program=COMMAND, **popen):
         self.port, self._output = free_port(), tempfile.TemporaryFile("w+")  # noqa: SIM115
         words = [*words, "--port", self.port]
-        command = [Path(sys.executable).with_name("dit-wrapper"), "serve", *map(str, words)]
-        self.process = subprocess.Popen(command, stdout=self._output, stderr=self._output)
+        command = [program, "serve", *map(str, words)]
+        self.process = subprocess.Popen(command, stdout=self._output, stderr=self._output, **popen)
         self.address = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.address}/v1", api_key=KEY, max_retries=0, timeout=120)
         self.statuses, self._waits = [], waits

@@ -10,8 +10,8 @@ import diffusers
 import wrapper.families  # noqa: F401 (registers the plans)
 from tests.tiny import CASES, modular
 from tests.tiny.forwards import FORWARDS
-from wrapper.models.refused import REASONS
 from wrapper.plans.registry import registered_plan
+from wrapper.refused import REASONS
 from wrapper.runtime.adapter import DENOISERS
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"

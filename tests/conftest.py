@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import sys
+import tempfile
 import zlib
 
 import pytest
@@ -10,7 +11,10 @@ from wrapper.costs import EXCHANGES
 
 pytest.register_assert_rewrite("tests.family")
 
+_caches = tempfile.TemporaryDirectory()  # The user's own are neither read nor written.
 os.environ.update(
+    HF_HUB_CACHE=os.path.join(_caches.name, "hub"),
+    XDG_CACHE_HOME=_caches.name,
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     HF_HUB_OFFLINE="1",
     DIFFUSERS_VERBOSITY="error",

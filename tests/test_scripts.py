@@ -1,7 +1,9 @@
 """The family folders' scripts, on tiny pipelines saved to disk, and the installed package under torchrun."""
 
 import os
+import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,7 +15,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from harness.ranks import free_port
+from harness.server import Server
 from tests.tiny import CASES, FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -58,10 +60,13 @@ def test_a_script_saves_on_two_ranks_what_it_saves_on_one(ranks, name, tmp_path)
     assert np.abs(divided - alone).mean() < 1
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
-def test_installed_outside_the_checkout(source, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "every_way"),
+    [("wheel", False), *(pytest.param(source, True, marks=pytest.mark.exhaustive) for source in ("wheel", "git"))],
+)
+def test_installed_outside_the_checkout(source, every_way, tmp_path):
     copy, site = tmp_path / "source", tmp_path / "site"
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "htmlcov", "results")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "htmlcov")
     shutil.copytree(ROOT, copy, ignore=ignored)
     # Coverage has to stay off: it would report the installed copy as a second, untested package.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("COVERAGE")}
@@ -96,17 +101,24 @@ def test_installed_outside_the_checkout(source, tmp_path):
         str(site)
     )
 
-    CASES["flux"].build().save_pretrained(tmp_path / "model")
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}")
-    arguments = script_arguments("flux", tmp_path / "model", tmp_path / "fox.png")
-    run(
-        *torchrun,
-        "--master_addr=127.0.0.1",
-        shutil.copy(ROOT / "flux/generate.py", tmp_path),
-        *arguments,
-        PYTHONPATH=str(site),
-    )
-    assert pixels(tmp_path / "fox.png").shape == (80, 48, 3)
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/shapes").symlink_to(ROOT / "examples/shapes")
+    environment["PYTHONPATH"], readme = str(site), (ROOT / "README.md").read_text()
+    script, pool = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    (tmp_path / "script.py").write_text(script + 'image.save(f"script{world.rank}.png")')
+    (tmp_path / "pool.py").write_text(pool + 'image.save("pool.png")')
+    torchrun = (sys.executable, shutil.copy(ROOT / "harness/torchrun.py", tmp_path), "--nproc_per_node=2")
+    run(*torchrun, "script.py")
+    command, server = (shlex.split(line)[1:] for line in re.findall(r"^dit-wrapper .*", readme, re.MULTILINE))
+    assert "Ulysses 2" in run(*torchrun, "--no-python", site / "bin/dit-wrapper", *command, "--output_directory=joined")
+    pictures = [tmp_path / "script0.png", tmp_path / "script1.png", *tmp_path.glob("joined/0*")]
+    if every_way:  # These take a minute more, and other tests start the same ranks from the checkout.
+        run(sys.executable, "pool.py")
+        run(site / "bin/dit-wrapper", *command)
+        with Server(*server[1:], program=site / "bin/dit-wrapper", cwd=tmp_path, env=environment) as running:
+            running.draw("a red circle on white").save(tmp_path / "served.png")
+        pictures += [tmp_path / "pool.png", tmp_path / "served.png", *tmp_path.glob("0*")]
+    assert [pixels(path).shape for path in pictures] == [(64, 64, 3)] * (6 if every_way else 3)
 
 
 def test_importing_the_package_imports_nothing_heavy():

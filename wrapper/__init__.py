@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .memory.vae import parallelize_vae
     from .plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
     from .pool.pool import Pool
+    from .results.videos import save_video
     from .runtime.description import describe
     from .runtime.division import disable_fp8_transfers, enable_fp8_transfers
     from .runtime.pipeline import restore
@@ -39,7 +40,7 @@ __all__ = [
     "Residuals", "Split", "StateError", "TaylorSeer", "TwoCalls", "UnsupportedError", "UsageError", "Workload", "World",
     "WrapperError", "cache_summary", "check_plan", "describe", "disable_cache", "disable_fp8_transfers",
     "enable_cache", "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_model",
-    "parallelize_vae", "register_plan", "restore", "shard_weights", "shutdown",
+    "parallelize_vae", "register_plan", "restore", "save_video", "shard_weights", "shutdown",
 ]  # fmt: skip
 
 # Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
@@ -47,7 +48,7 @@ __all__ = [
 _HOMES = (
     "errors", "degrees", "cache.settings", "pool.pool", "distributed.world", "plans.language", "families",
     "runtime.pipeline", "runtime.division", "runtime.description", "cache.feature", "memory.vae", "memory.sharding",
-    "memory.loading", "checker.check",
+    "memory.loading", "checker.check", "results.videos",
 )  # fmt: skip
 
 _cpu_xfuser.install()

@@ -1,4 +1,4 @@
-"""The short names of models, and their defaults, as xDiT has them. Nothing here needs torch."""
+"""Models that are known by name: xDiT's aliases and defaults, and publishers' settings. Nothing here needs torch."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ def _defaults(height: int | None, width: int | None, steps: int, guidance: float
 _KONTEXT = _defaults(1024, 1024, 50, 2.5, max_sequence_length=256)
 _KLEIN = _defaults(2048, 2048, 9, 1.0)
 _QWEN = _defaults(928, 1664, 50, 0.0)
-_QWEN_EDIT = _defaults(None, None, 50, 4.0, negative_prompt=[" "])
+_QWEN_EDIT = _defaults(None, None, 50, 4.0, negative_prompt=" ")
 _WAN_T2V = _defaults(720, 1280, 40, 3.5, num_frames=81, flow_shift=12.0)
 _WAN_I2V = _WAN_T2V | {"flow_shift": 5.0}
 _WAN_TI2V = _defaults(736, 1280, 50, 5.0, num_frames=121, flow_shift=5.0, fps=24)
@@ -44,12 +44,22 @@ MODELS = {
 }
 
 
-# Given no size, these would stretch a picture to their default. They get its shape, at their default's area.
-KEEPING_THE_PICTURES_SHAPE = (
-    "WanImageToVideoPipeline",
-    "WanImage2VideoModularPipeline",
-    "Wan22Image2VideoModularPipeline",
-)
+_QWEN_CARD = {"negative_prompt": " "}  # Without one, these pipelines run unguided.
+_KLEIN_CARD = {"num_inference_steps": 4, "guidance_scale": 1.0}
+
+# By hub id: the model card's settings, where the pipeline's own defaults would give a poor result.
+CARDS: dict[str, dict[str, Any]] = {
+    "black-forest-labs/FLUX.1-dev": {"guidance_scale": 3.5},  # Its img2img and inpainting pipelines have 7.
+    "black-forest-labs/FLUX.1-Kontext-dev": {"guidance_scale": 2.5},
+    "black-forest-labs/FLUX.2-klein-9B": _KLEIN_CARD,
+    "black-forest-labs/FLUX.2-klein-4B": _KLEIN_CARD,
+    **{f"Qwen/Qwen-Image{kind}": _QWEN_CARD for kind in ("", "-2512", "-Edit", "-Edit-2509", "-Edit-2511")},
+    "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers": {"height": 720, "width": 1280},
+    "Wan-AI/Wan2.2-T2V-A14B-Diffusers": {"guidance_scale": 4.0},
+    "Wan-AI/Wan2.2-I2V-A14B-Diffusers": {"guidance_scale": 3.5},
+    "Wan-AI/Wan2.2-TI2V-5B-Diffusers": {"height": 704, "width": 1280, "num_frames": 121},
+    "Tongyi-MAI/Z-Image-Turbo": {"num_inference_steps": 9, "guidance_scale": 0.0},
+}
 
 
 def resolve_model(name: str) -> tuple[str, dict[str, Any]]:
@@ -58,9 +68,13 @@ def resolve_model(name: str) -> tuple[str, dict[str, Any]]:
         return name, {}
     for alias, (hub_id, defaults) in MODELS.items():
         if name.lower() in (alias.lower(), hub_id.lower()):
-            return hub_id, defaults
+            return hub_id, CARDS.get(hub_id, {}) | (defaults if name.lower() == alias.lower() else {})
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise UsageError(
             f"The model {name} is not a folder, a hub id such as owner/name, or one of {', '.join(MODELS)}."
         )
     return name, {}
+
+
+def xdits_defaults(hub_id: str) -> dict[str, Any]:
+    return next((defaults for known, defaults in MODELS.values() if known == hub_id), {})

@@ -109,6 +109,13 @@ def execution_device(pipe: DiffusionPipeline) -> torch.device:
     return pipe._execution_device
 
 
+def on_the_cpu(pipeline_class: type) -> type:
+    """A subclass that makes its tensors on the CPU, wherever its models are."""
+    return type(
+        pipeline_class.__name__, (pipeline_class,), dict.fromkeys(("device", "_execution_device"), torch.device("cpu"))
+    )
+
+
 def looping_blocks(pipe: ModularPipeline) -> list[ModularPipelineBlocks]:
     """A modular pipeline's loops, and the blocks within them. Its public `blocks` would copy them all."""
     blocks = [pipe._blocks]

@@ -52,3 +52,12 @@ class RankError(WrapperError, RuntimeError):
 
 class RankTimeoutError(WrapperError, TimeoutError):
     """The command has waited its whole timeout for another replica."""
+
+
+class RankTraceback(Exception):
+    """Never raised: the cause of an error that comes from a rank, so that Python shows where it was raised there."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By torch's name for it, so that this file needs no torch."""
+    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in str(error)

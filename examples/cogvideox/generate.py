@@ -4,7 +4,6 @@ import argparse
 
 import torch
 from diffusers import CogVideoXPipeline
-from diffusers.utils import encode_video
 
 import wrapper
 from wrapper.cogvideox.cogvideox_xfuser import parallelize_transformer
@@ -41,5 +40,5 @@ video = pipe(
     generator=torch.Generator().manual_seed(args.seed),
 ).frames[0]
 if world.should_save:
-    encode_video(video, fps=8, output_path=args.output)
+    wrapper.save_video(video, args.output, fps=8)
 wrapper.shutdown()

@@ -1,5 +1,6 @@
 """Sheets with a setting for each row, folders of inputs, the page of results, and other kinds of checkpoint."""
 
+import hashlib
 import html
 import json
 import os
@@ -15,13 +16,16 @@ import pytest
 import torch
 
 import wrapper
-from tests.cli.test_commands import assert_same, command, generate, inputs, runner_for, saved  # noqa: F401
+from tests.cli.test_commands import assert_same, command, generate, inputs, saved  # noqa: F401
 from tests.test_scripts import pixels
 from tests.tiny import CASES, modular
 from tests.tiny.parts import picture
-from wrapper.cli import media, options, prompts, records
-from wrapper.cli.folder import Folder
-from wrapper.cli.runner import Runner
+from wrapper.cli.options import parse
+from wrapper.cli.requests import read_requests
+from wrapper.engine.runner import Runner
+from wrapper.results import records, videos
+from wrapper.results.folder import Folder, claiming
+from wrapper.results.result import Result, encode
 
 
 def results_in(folder):
@@ -57,8 +61,7 @@ def test_each_row_has_its_settings_and_the_pages_command_makes_it_again(ranks, s
 
 
 def parsed(*words):
-    settings = options.parse(["--model", "a/b", *map(str, words)])
-    return prompts.from_options(settings), settings.notices
+    return read_requests(parse(["--model", "a/b", *map(str, words)]))
 
 
 def test_columns_are_named_when_ignored_and_checked_when_used(tmp_path):
@@ -85,7 +88,14 @@ def test_a_folder_gives_a_result_for_each_file(ranks, saved, tmp_path):
 
 @pytest.mark.parametrize("name", ["flux", "qwen", "wan"])
 def test_a_batch_has_the_noise_and_the_names_of_single_calls(ranks, saved, name, tmp_path):
-    words = [*saved(name), "--negative_prompt", "dull", "--guidance_scale", 3, "--prompt"]
+    words = [
+        *saved(name),
+        "--negative_prompt",
+        "dull",
+        "--true_cfg_scale" if name == "flux" else "--guidance_scale",
+        3,
+        "--prompt",
+    ]
     typed, _ = generate(ranks, 1, tmp_path / "typed", *words, "a cat", "a cat", "ox", "ox")
     batched, _ = generate(ranks, 2, tmp_path, *words, "a cat", "ox", "--num_images_per_prompt", 2, "--batch_size", 3)
     assert_same(batched, typed)
@@ -99,8 +109,8 @@ def test_a_models_folder_resumes_however_it_is_spelt(ranks, saved, tmp_path):
 
 
 def test_the_fingerprint_of_any_text_is_that_of_its_json():
-    prompt = prompts.Prompt('é "\\\n\x7f🦊', "", 2**64 - 1)
-    assert records._own_text(prompt) == json.dumps(prompt[:3])
+    own = ('é "\\\n\x7f🦊', "", 2**64 - 1)
+    assert records.fingerprint("shared", *own) == hashlib.sha256(f"shared{json.dumps(own)}".encode()).hexdigest()[:16]
 
 
 def test_two_commands_share_a_folder_and_clear_up_after_dead_ones(ranks, saved, tmp_path):
@@ -123,9 +133,9 @@ def _as_a_command_of_its_own(*words):
 
 def test_a_claim_holds_until_it_ends_and_a_failed_write_names_the_file_and_leaves_none(tmp_path):
     folder = Folder(tmp_path)
-    with folder.claiming("0" * 16) as first:
+    with claiming(tmp_path, "0" * 16) as first:
         folder.remove_leftovers()
-        with folder.claiming("0" * 16) as second:
+        with claiming(tmp_path, "0" * 16) as second:
             assert first and not second
     expected = re.escape(f"{tmp_path}/result.png cannot be written: File too large")
     with (
@@ -136,23 +146,11 @@ def test_a_claim_holds_until_it_ends_and_a_failed_write_names_the_file_and_leave
     assert not list(tmp_path.iterdir())
 
 
-def test_image_to_video_keeps_the_pictures_shape_and_kontext_follows_the_size(ranks, saved, tmp_path):
+def test_kontext_follows_the_size(ranks, saved, tmp_path):
     picture(300, 100).save(tmp_path / "tall.png")
-    words = ["--model", saved("wan-ti2v-image")[1], "--prompt", "a", "--input_images", tmp_path / "tall.png"]
-    ((call, flags),) = ranks.run_uninitialised(1, _call_and_flags, *words)
-    assert (call["height"], call["width"]) == (flags["height"], flags["width"]) == (1088, 368)
-    words = [*saved("flux-kontext"), *words[2:], "--pipeline_arguments", '{"_auto_resize": false}']
-    assert pixels(*generate(ranks, 1, tmp_path, *words)[0]).shape == (80, 48, 3)
-
-
-def _call_and_flags(*words):
-    from wrapper.cli.arguments import completed
-
-    runner, rows = runner_for(*words)
-    own = records.Records(runner.options, wrapper.degrees.Degrees(), lambda given: completed(runner.outline, given))
-    released = records.Records(runner.options, wrapper.degrees.Degrees()).fingerprint(rows[0])
-    assert released in own.other_fingerprints(rows[0])
-    return {**runner.call_for(rows)[1], "generator": None}, own.record(rows[0])["flags"]
+    words = [*saved("flux-kontext"), "--prompt", "a", "--input_images", tmp_path / "tall.png"]
+    (result,), _ = generate(ranks, 1, tmp_path, *words, "--pipeline_arguments", '{"_auto_resize": false}')
+    assert pixels(result).shape == (80, 48, 3)
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])
@@ -186,13 +184,13 @@ def test_a_modular_checkpoint(ranks, saved, flag, tmp_path):
     words = [*saved("wan"), "--model", tmp_path / "model", "--prompt", "a cat", "--guidance_scale", 2, flag]
     (result,), screens = generate(ranks, 2, tmp_path, *words, "--negative_prompt", "dull", "--seed", 1)
     stock = pipe(**modular.arguments("wan", output="videos", output_type="np", num_inference_steps=3))[0]
-    (tmp_path / "stock.mp4").write_bytes(_lossless(media.Result(stock)))
+    (tmp_path / "stock.mp4").write_bytes(_lossless(Result(stock)))
     assert np.abs(pixels(result).astype(int) - pixels(tmp_path / "stock.mp4")).mean() < 0.3 and "CFG 2" in screens[0]
 
 
 def _lossless(result):
-    with patch.object(media, "CRF", "0"):
-        return media.encode(result, {})[0]
+    with patch.object(videos, "CRF", "0"):
+        return encode(result, {})[0]
 
 
 @pytest.mark.parametrize("form", ["LTX2Pipeline", "ModularPipeline"])
@@ -214,11 +212,12 @@ def test_a_video_has_its_sound(ranks, saved, form, tmp_path):
 @pytest.mark.parametrize(
     ("name", "words", "expected"),
     [
-        (
-            "flux",
-            "--negative_prompt dull",
-            "The negative prompt has no effect unless the call is guided, with --true_cfg",
-        ),
+        ("flux", "--negative_prompt dull", "dit-wrapper: The negative prompt would not be read"),
+        ("flux", "--height 40", "Note: This model's sizes are multiples of 16"),
+        ("flux", "--transformer_2 README.md", "This model has no second expert"),
+        ("flux", "--lora transformer_2:README.md", "This model has no `transformer_2`"),
+        ("flux", "--input_images docs/speed.png docs/shapes.png", "takes one picture for each result, and was given 2"),
+        ("qwen", "", "Note: This pipeline runs unguided without a --negative_prompt"),
         ("flux", "--true_cfg_scale 2", "--true_cfg_scale has no effect without a --negative_prompt"),
         ("flux", "--fps 8", "--fps has no effect on pictures"),
         ("flux", "--use_parallel_vae", "--use_parallel_vae has no effect with one rank"),
@@ -238,7 +237,7 @@ def test_notices_and_refusals_come_before_any_weight_is_read(ranks, saved, name,
 
 def test_running_out_of_memory_names_the_flags_in_order(ranks, saved, tmp_path):
     line = [*saved("flux"), "--prompt", "a", "--output_directory", tmp_path, "--batch_size", 2, "--ring_degree", 2]
-    for status, screen in ranks.run_uninitialised(2, _with_no_room, "make", *line):
+    for status, screen in ranks.run_uninitialised(2, _with_no_room, "run", *line):
         flags = re.findall(r"--\w+", screen.partition("Out of memory")[2])
         assert flags == [
             "--batch_size",

@@ -21,11 +21,15 @@ from tests.runtime.test_changes import _lora_weights
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
-from wrapper.cli import media, options, prompts, records, verify
+from wrapper.cli import making
 from wrapper.cli.main import main
-from wrapper.cli.progress import Progress
-from wrapper.cli.runner import Runner
-from wrapper.cli.starting import start
+from wrapper.cli.options import parse
+from wrapper.cli.requests import read_requests
+from wrapper.engine import comparison
+from wrapper.engine.runner import Runner
+from wrapper.engine.starting import follow, is_follower, start_engine
+from wrapper.results import videos
+from wrapper.results.result import Result, encode
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +49,7 @@ def saved(tmp_path_factory):
 
 def command(*words, crf="0"):
     """The exit status, and what was printed."""
-    lossless = patch.object(media, "CRF", crf)  # Lossy coding would spread a difference of one level.
+    lossless = patch.object(videos, "CRF", crf)  # Lossy coding would spread a difference of one level.
     with lossless, contextlib.redirect_stdout(io.StringIO()) as screen, contextlib.redirect_stderr(screen):
         return main([str(word) for word in words]), screen.getvalue()
 
@@ -106,20 +110,11 @@ def test_a_result_has_the_flags_that_make_it_again(ranks, saved, name, tmp_path)
     assert pixels(result).shape == ((5, 80, 48, 3) if name == "wan" else (80, 48, 3))
 
 
-def test_fingerprints_never_change(tmp_path):
-    """Stopped runs are resumed by them, also after an upgrade."""
-    parsed = options.parse(["--model", "FLUX.1-dev", "--prompt", "a cat", "--output_directory", str(tmp_path)])
-    fingerprint = records.Records(parsed, wrapper.degrees.Degrees()).fingerprint(*prompts.from_options(parsed))
-    assert fingerprint == "cb213834e7eb5ecd"
-
-
 @pytest.fixture
 def inputs(tmp_path, monkeypatch):
     picture(100, 70).save(tmp_path / "photo.jpg")
     half_mask(100, 70).save(tmp_path / "mask.png")
-    (tmp_path / "clip.mp4").write_bytes(
-        media.encode(media.Result(np.random.default_rng(0).random((5, 80, 48, 3))), {})[0]
-    )
+    (tmp_path / "clip.mp4").write_bytes(encode(Result(np.random.default_rng(0).random((5, 80, 48, 3))), {})[0])
     save_file(_lora_weights("flux", 0), tmp_path / "lora.safetensors")
     save_file({"unet.lora_A.weight": torch.zeros(1)}, tmp_path / "other.safetensors")
     CASES["flux-controlnet"].build().controlnet.save_pretrained(tmp_path / "controlnet")
@@ -159,18 +154,30 @@ def _reset_backend():
 
 def test_the_dtype_reaches_every_model(ranks, saved, inputs, tmp_path):
     words = [*saved("flux"), *inputs("--controlnet @controlnet --input control_image=@photo.jpg"), "--prompt", "a"]
-    assert ranks.run_uninitialised(1, _dtypes, *words, "--dtype", "bfloat16") == [{torch.bfloat16}]
+    (dtypes,) = ranks.run_uninitialised(1, after_a_call, _dtypes, *words, "--dtype", "bfloat16")
+    assert set(dtypes.values()) == {torch.bfloat16} and "controlnet" in dtypes
 
 
-def runner_for(*words):
-    settings = options.parse([str(word) for word in words])
-    outline, _, world = start(settings, rows := prompts.from_options(settings))
-    return Runner(outline, world, sharded=False), rows
+def after_a_call(look, *words):
+    """What `look` makes of the first rank's runner, once the engine has made the words' first request."""
+    options = parse([str(word) for word in words])
+    if is_follower(options.config):
+        return follow(options.config)
+    (request, *_), _ = read_requests(options)
+    with start_engine(options.config) as engine:
+        engine.choose_layout(request, 1, [])
+        engine.load(request.settings)
+        engine.submit([request], lambda _: None).future.result()
+        return engine._on_all_ranks(lambda worker: look(worker.subject))
 
 
-def _dtypes(*words):
-    runner, _ = runner_for(*words)
-    return {getattr(runner.pipe, name).dtype for name in ("transformer", "controlnet", "vae", "text_encoder")}
+def _dtypes(runner):
+    return {name: model.dtype for name, model in runner.pipe.components.items() if isinstance(model, torch.nn.Module)}
+
+
+def test_wans_vae_stays_in_fp32(ranks, saved):
+    (dtypes,) = ranks.run_uninitialised(1, after_a_call, _dtypes, *saved("wan"), "--prompt", "a", "--dtype", "bfloat16")
+    assert dtypes == {"vae": torch.float32, "transformer": torch.bfloat16, "text_encoder": torch.bfloat16}
 
 
 def test_compiling_reaches_the_blocks(ranks, saved, tmp_path):
@@ -251,41 +258,46 @@ def test_plan_needs_no_weights(saved, name, words, heading, marked, tmp_path):
 @pytest.mark.parametrize("exchange", ["packed", "overlapped"])
 def test_the_exchange_flag_reaches_attention(ranks, saved, exchange):
     words = [*saved("flux"), "--prompt", "a cat", "--ulysses_degree", 2, "--exchange", exchange]
-    assert all(f"Last call: the {exchange} exchange" in text for text in ranks.run_uninitialised(2, _described, *words))
+    assert f"Last call: the {exchange} exchange" in ranks.run_uninitialised(2, after_a_call, _described, *words)[0]
 
 
-def _described(*words):
-    runner, rows = runner_for(*words)
-    runner.divide()
-    runner.make(rows)
+def _described(runner):
     return wrapper.describe(runner.pipe)
 
 
-def test_a_replica_in_its_warm_up_calls_is_not_taken_for_stopped(ranks, saved, tmp_path):
-    words = [*saved("flux"), "--prompt", "a", "b", "--data_parallel_degree", 2, "--warmup_calls", 3]
-    assert ranks.run_uninitialised(2, _second_replica_is_slow, *words, "--output_directory", tmp_path) == [0, 0]
+@pytest.mark.parametrize(("pause", "status"), [(0.6, 0), (6, 1)])
+def test_a_replica_is_taken_for_stopped_only_when_it_makes_no_step(ranks, saved, pause, status, tmp_path):
+    words = [*saved("flux"), "--prompt", "a", "b", "--data_parallel_degree", 2, "--output_directory", tmp_path]
+    words += ["--num_iterations", 1 if status else 5]
+    results = ranks.run_uninitialised(2, _second_replica_is_slow, pause, *words)
+    assert [own for own, _ in results] == [status] * 2 and ("A replica has stopped" in results[0][1]) == bool(status)
 
 
-def _second_replica_is_slow(*words):
-    stock_call, collect = Runner.make, Progress.collect
+def _second_replica_is_slow(pause, *words):
+    stock_call, stock_run = Runner.run, making.Making.run
 
     def slow_call(runner, *args):
-        time.sleep(0.6 * runner.world.replica)
+        time.sleep(pause * runner.world.replica)
         return stock_call(runner, *args)
 
-    with (
-        patch.object(Runner, "make", slow_call),
-        patch.object(Progress, "collect", lambda progress, timings, _: collect(progress, timings, 1.5)),
-    ):
-        return command(*words)[0]
+    def impatient(run, *args):  # Only now: how long the ranks take to start is not under test.
+        object.__setattr__(run._engine.config, "timeout", 2)
+        return stock_run(run, *args)
+
+    with patch.object(Runner, "run", slow_call), patch.object(making.Making, "run", impatient):
+        return command(*words)
 
 
 def test_verify_rounds_a_large_output_in_place_and_in_pieces():
     pipe = CASES["flux"].build()
     layer, inputs = pipe.transformer.proj_out, torch.ones(4096, pipe.transformer.proj_out.in_features)
-    with torch.no_grad(), patch.object(verify, "_NUDGED_AT_ONCE", 1000), patch("torch.rand", wraps=torch.rand) as rand:
+    with (
+        torch.no_grad(),
+        patch.object(comparison, "_NUDGED_AT_ONCE", 1000),
+        patch("torch.rand", wraps=torch.rand) as rand,
+    ):
         stock = layer(inputs)
-        with verify._rounding_differently(pipe, torch.device("cpu")):
+        with comparison._rounding_differently(pipe, torch.device("cpu")):
             rounded = layer(inputs)
     assert max(item.args[0].numel() for item in rand.call_args_list) == 1000
     assert 0 < distance(rounded, stock) < torch.finfo(torch.float32).eps

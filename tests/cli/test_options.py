@@ -15,23 +15,28 @@ def test_an_xdit_line_in_either_spelling():
     words = [*LINE, "--ulysses-degree=2", "--use-cfg-parallel", "--ring_degree", "2", "--height", "512"]
     words += ["--warmup_steps", "1", "--no_use_resolution_binning", "--pipefusion_parallel_degree", "1"]
     parsed = options.parse([*words, "--attention_backend", "SDPA_FLASH", "--nnodes", "2"])
-    assert (parsed.command, parsed.degrees, parsed.nproc_per_node) == ("generate", Degrees(2, 2, 2), 4)
-    assert (parsed.model, parsed.height, parsed.width) == ("black-forest-labs/FLUX.1-dev", 512, 1024)
-    assert (parsed.num_inference_steps, parsed.seed, parsed.attention_backend) == (50, 42, "_native_flash")
+    config = parsed.config
+    assert (parsed.command, config.degrees, config.rank_count) == ("generate", Degrees(2, 2, 2), 8)
+    assert (config.source, parsed.settings.height, config.defaults["width"]) == (
+        "black-forest-labs/FLUX.1-dev",
+        512,
+        1024,
+    )
+    assert (config.defaults["num_inference_steps"], config.attention_backend) == (50, "_native_flash")
 
 
 def test_a_prompt_that_looks_like_a_flag_stays_as_it_is():
     parsed = options.parse(["--model", "a/b", "--prompt", "--a well-lit room", "--negative-prompt=--x-y=z-w"])
-    assert (parsed.prompt, parsed.negative_prompt) == (["--a well-lit room"], ["--x-y=z-w"])
+    assert (parsed.batch.prompt, parsed.batch.negative_prompt) == (("--a well-lit room",), ("--x-y=z-w",))
 
 
 def test_cache_dits_names():
     config = '{"Fn_compute_blocks": 2, "residual_diff_threshold": 0.2, "max_cached_steps": -1, "taylorseer_order": 2}'
     parsed = options.parse([*LINE, "--cache_method", "dbcache", "--cache_config", config])
-    assert parsed.cache == wrapper.DBCache(first_blocks=2, threshold=0.2, taylor_order=2)
-    assert options.parse([*LINE, "--use_fbcache"]).cache == wrapper.FirstBlockCache()
+    assert parsed.config.cache == wrapper.DBCache(first_blocks=2, threshold=0.2, taylor_order=2)
+    assert options.parse([*LINE, "--use_fbcache"]).config.cache == wrapper.FirstBlockCache()
     parsed = options.parse([*LINE, "--cache_method=taylorseer", '--cache_config={"taylorseer_order": 2}'])
-    assert parsed.cache == wrapper.TaylorSeer(order=2)
+    assert parsed.config.cache == wrapper.TaylorSeer(order=2)
 
 
 @pytest.mark.parametrize(

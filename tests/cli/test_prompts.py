@@ -1,9 +1,13 @@
+from collections import namedtuple
 from unittest.mock import patch
 
 import pytest
 
-from wrapper.cli import options, prompts, tables
-from wrapper.cli.prompts import Prompt
+from wrapper.cli import requests
+from wrapper.cli.options import parse
+from wrapper.inputs import tables
+
+Prompt = namedtuple("Prompt", "prompt negative_prompt seed")
 
 PLAIN = [Prompt("a café, at night", None, 42), Prompt('a "red" fox', None, 42)]
 FULL = [Prompt("a café, at night", "dull", 7), Prompt('a "red" fox', None, 42)]
@@ -20,7 +24,8 @@ JOINED = '\ufeffprompt,seed,negative_prompt\n"a café, at night",7,dull\n\ufeffb
 
 def read(tmp_path, name, content, *more):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return prompts.from_options(options.parse(["--model", "a/b", "--dataset_path", str(tmp_path / name), *more]))
+    rows, _ = requests.read_requests(parse(["--model", "a/b", "--dataset_path", str(tmp_path / name), *more]))
+    return [Prompt(*row[:3]) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -101,6 +106,6 @@ def test_a_seed_depends_only_on_how_often_the_prompt_came_before(tmp_path):
 def test_the_size_limits(tmp_path):
     content = "".join(f"prompt number {number}\n" for number in range(100_000))
     assert len(read(tmp_path, "p.txt", content)) == 100_000
-    for module, limit in ((prompts, "MOST_PROMPTS"), (tables, "MOST_BYTES")):
+    for module, limit in ((requests, "MOST_REQUESTS"), (tables, "MOST_BYTES")):
         with patch.object(module, limit, 99_999), pytest.raises(ValueError, match="over the limit"):
             read(tmp_path, "p.txt", content)

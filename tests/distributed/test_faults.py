@@ -212,7 +212,7 @@ def _freezes_within_a_transfer():
 def test_a_script_ends_although_gloo_has_lost_its_message():
     """Python frees what is left when it ends, which the forked ranks of the other tests never do."""
     script = f"from {__name__} import _loses_a_message; _loses_a_message()"
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1"]
+    launch = [sys.executable, "-m", "harness.torchrun"]
     command = [*launch, "--nproc_per_node=2", "--no_python", sys.executable, "-c", script]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=120)

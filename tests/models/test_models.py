@@ -20,8 +20,8 @@ from tests.layouts import LAYOUTS, some_of
 from tests.parity import TOLERANCE, assert_exact, build, error_of, forward_arguments, on_device, parity, result_of
 from tests.tiny import CASES, more, others
 from tests.tiny.forwards import FORWARDS
-from wrapper.models.refused import REASONS
 from wrapper.plans.registry import _plans
+from wrapper.refused import REASONS
 
 FILES = {path.stem for path in (Path(wrapper.__file__).parent / "models").glob("*.py")} - {"__init__", "refused"}
 
@@ -218,4 +218,4 @@ def test_the_busiest_of_eight_ranks_does_little_more_than_its_share(name):
 @pytest.mark.exhaustive
 def test_a_file_is_imported_only_when_its_model_is_met():
     code = "import sys, wrapper; wrapper.parallelize; print([m for m in sys.modules if 'wrapper.models.' in m])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['wrapper.models.refused']"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['wrapper.refused']"

@@ -7,9 +7,8 @@ import stat
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from multiprocessing import AuthenticationError
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -20,7 +19,7 @@ import wrapper
 from harness.tensors import distance, noise
 from tests.parity import TOLERANCE
 from tests.tiny import CASES
-from wrapper.pool import loans, wire
+from wrapper.pool import wire
 
 SIZE = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_length": 8, "output_type": "pt"}
 
@@ -106,7 +105,7 @@ def test_an_error_on_all_ranks_comes_with_its_traceback_and_idling_is_no_fault(p
         pipe(**SIZE)
     assert "in check_inputs" in str(raised.value.__cause__)
     with pytest.raises(wrapper.RankError, match="SystemExit"):
-        pipe.apply(lambda _: exit(1))
+        pipe("a cat", **SIZE, callback_on_step_end=lambda *_: exit(1))
     with pytest.raises(wrapper.ArgumentTypeError, match="cannot be sent"):
         pipe("a cat", lock=threading.Lock())
     time.sleep(3.5)  # Longer than the pool's timeout.
@@ -142,16 +141,30 @@ def test_it_restarts_and_repeats_what_was_applied(pipe, fault):
     pipe.apply(lambda pipeline: pipeline.transformer.proj_out.bias.data.sub_(1))
 
 
-@pytest.mark.parametrize("may_read", [True, False])
-def test_a_large_result_comes_whether_or_not_a_ranks_memory_may_be_read(pipe, may_read):
-    with nullcontext() if may_read else patch.object(loans, "_read_process", return_value=-1):
-        assert pipe.apply(lambda _: [torch.arange(10**6), np.zeros(0)])[0].equal(torch.arange(10**6))
+def test_an_apply_that_fails_leaves_nothing_and_one_that_draws_is_repeated_alike(pipe):
+    def shift(pipeline, by):
+        pipeline.transformer.proj_out.bias.data.add_(by)
+
+    noise_added = pipe.apply(lambda pipeline: shift(pipeline, drawn := torch.randn(16)) or drawn)
+    with pytest.raises(ZeroDivisionError):
+        pipe.apply(lambda pipeline: shift(pipeline, 1) or 1 / 0)
+    shift(stock := CASES["flux"].build(), noise_added)
+    assert_stock(pipe, stock)
+    pipe.apply(lambda pipeline: shift(pipeline, -noise_added))
+
+
+def test_large_results_are_writable_and_hold_no_descriptor(pipe):
+    before = psutil.Process().num_fds()
+    results = [pipe.apply(lambda _: [torch.arange(10**6), np.zeros(0)])[0].add_(1) for _ in range(5)]
+    assert all(result.equal(torch.arange(1, 10**6 + 1)) for result in results) and psutil.Process().num_fds() == before
 
 
 def test_mistakes_are_refused_in_the_caller(pipe):
     generator = seeded(0)
     with pytest.raises(wrapper.UsageError, match="share a generator"):
         pipe.map([{"prompt": text, "generator": generator} for text in "ab"])
+    with pytest.raises(wrapper.UsageError, match=r"Setting `scheduler` on a pool.*pool\.apply"):
+        pipe.scheduler = None
     with pytest.raises(wrapper.ArgumentTypeError, match="a list of prompts"):
         pipe.map("a cat")
     with pytest.raises(wrapper.ArgumentTypeError, match="Each rank loads its own"):
@@ -170,13 +183,33 @@ def test_an_error_while_loading_is_raised_and_leaves_no_rank():
     assert psutil.Process().children() == before
 
 
-def test_values_arrive_as_they_left():
+def channels(family, host_key=b"key"):
+    """Both ends, the host's first."""
+    if family == socket.AF_UNIX:
+        ours, theirs = socket.socketpair()
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            theirs, ours = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    with ThreadPoolExecutor(1) as thread:
+        guest = thread.submit(wire.Channel, theirs, b"key", is_host=False)
+        return wire.Channel(ours, host_key, is_host=True), guest.result()
+
+
+def test_a_stranger_is_turned_away():
+    with pytest.raises(AuthenticationError):
+        channels(socket.AF_UNIX, b"another key")
+
+
+@pytest.mark.parametrize("family", [socket.AF_UNIX, socket.AF_INET])
+@pytest.mark.parametrize("length", [1, 10**6 + 1])
+def test_values_arrive_as_they_left(family, length):
     video = noise(2, 3, 4, 5).permute(0, 2, 3, 1).numpy()
-    values = [video, video[:, ::2], noise(3, 2).bfloat16().T, torch.tensor(3), torch.zeros(0, 2), torch.ones(2) > 0]
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        wire.send(ours, wire.Kind.RESULT, wire.pack(values))
-        arrived = wire.unpack(wire.receive(theirs)[1])
+    values = [video, video[:, ::2], noise(3, 2).bfloat16().T, torch.tensor(3), torch.zeros(0, 2), torch.ones(3) > 0]
+    values.append(noise(length).double())
+    ours, theirs = channels(family)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(ours.send, wire.Kind.RESULT, wire.pack(values))
+        arrived = wire.unpack(theirs.receive()[1])
     for sent, value in zip(values, arrived, strict=True):
         assert (type(value), value.dtype, value.shape) == (type(sent), sent.dtype, sent.shape) and (value == sent).all()
     assert isinstance(arrived[0], np.ndarray) and arrived[0].flags.writeable

@@ -1,11 +1,9 @@
-from pathlib import Path
-
 import pytest
 from safetensors.torch import save_file
 
 from harness.server import KEY, Server
 from tests.runtime.test_changes import _lora_weights
-from tests.server.running import SIZE
+from tests.server.running import FAULTS, SIZE
 from tests.tiny import CASES
 
 
@@ -23,6 +21,6 @@ def flux(tmp_path_factory):
 def server(flux):
     loras = [f"{name}={flux / name}.safetensors" for name in "ab"]
     words = ["--model", flux / "flux", *SIZE, "--ulysses_degree", 2, "--max_queue", 4, "--max_steps", 5000]
-    words += ["--plan", Path(__file__).with_name("faults.py")]
+    words += ["--plan", FAULTS]
     with Server(*words, "--lora_modules", *loras, "--api_key", KEY, "--output_directory", flux) as running:
         yield running

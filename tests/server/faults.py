@@ -2,6 +2,7 @@
 
 import os
 
+import diffusers
 import torch
 from diffusers import FluxPipeline
 
@@ -13,6 +14,8 @@ _stock = FluxPipeline.encode_prompt
 def _failing(pipe, prompt, *args, **kwargs):
     if prompt in ("too large", f"too large for {os.environ['RANK']}"):
         raise torch.OutOfMemoryError("CUDA out of memory.")
+    if prompt == "damaged":
+        raise OSError(f"{diffusers.__file__} and {os.path.join(pipe.name_or_path, 'vae')} cannot be read.")
     return _stock(pipe, prompt, *args, **kwargs)
 
 

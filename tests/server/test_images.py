@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ import torch
 
 from harness.server import KEY, decoded, until
 from tests.cli.test_commands import generate
-from tests.server.running import FOREVER, SIZE, as_file, is_same
+from tests.server.running import FAULTS, FOREVER, SIZE, as_file, is_same, without_paths
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
 
@@ -31,17 +32,18 @@ def test_health_answers_while_it_loads_and_the_start_is_quiet(server, flux):
     assert server.statuses[0] == "loading" and server.statuses[-1] == "ready"
     lines = [line for line in server.output().split("\n") if line and "Loading" not in line]
     assert lines == ["Layout: Ulysses 2", f"Ready at {server.address}/v1"]
-    (model,) = server.client.models.list()
-    assert model.id == str(flux / "flux") == server.client.models.retrieve(model.id).id
+    assert [model.id for model in server.client.models.list()] == ["flux", "a", "b"]
+    assert server.client.models.retrieve("flux").id == "flux"
     assert server.send("/v1/models/other")[0] == server.send("/v1/nothing")[0] == 404
 
 
 def test_a_result_and_its_record_are_those_of_generate(server, ranks, flux, tmp_path):
     words = ["--model", flux / "flux", *SIZE, "--prompt", "a café", "--seed", 7, "--guidance_scale", 2, "--width", 64]
-    (path,), _ = generate(ranks, 2, tmp_path, *words, "--ulysses_degree", 2)
+    (path,), _ = generate(ranks, 2, tmp_path, *words, "--ulysses_degree", 2, "--plan", shutil.copy(FAULTS, flux))
+    ranks.close()  # The plan has changed a class in them.
     served = server.draw("a café", seed=7, guidance_scale=2, size="64x80")
     assert is_same(served, PIL.Image.open(path))
-    assert json.loads(served.text["Comment"]) == json.loads(PIL.Image.open(path).text["Comment"])
+    assert json.loads(served.text["Comment"]) == without_paths(json.loads(PIL.Image.open(path).text["Comment"]), flux)
 
 
 def test_several_results_each_with_its_seed_and_in_another_format(server):
@@ -80,6 +82,47 @@ def test_edits_as_a_form_and_as_json_with_openais_mask(server):
     assert is_same(decoded(reply["data"][0]["b64_json"]), redrawn)
 
 
+def test_a_pictures_transparent_part_is_all_that_is_redrawn(server):
+    clear, mask = picture(80, 48).convert("RGBA"), half_mask(80, 48)
+    clear.putalpha(PIL.Image.fromarray(255 - np.asarray(mask)))
+    reply = server.client.images.edit(image=as_file(clear), prompt="a cat", extra_body={"seed": 5})
+    shown, pipe = picture(80, 48), diffusers.FluxInpaintPipeline(**CASES["flux"].build().components)
+    shown.paste("white", mask=mask)
+    assert is_same(decoded(reply.data[0].b64_json), stock(seed=5, pipe=pipe, image=shown, mask_image=mask, strength=1))
+
+
+def test_a_mask_is_turned_with_its_photo(server):
+    def edited(photo, mask, **saving):
+        files = {name: as_file(item, **saving) for name, item in (("image", photo), ("mask", mask))}
+        return decoded(server.client.images.edit(**files, prompt="a", extra_body={"seed": 0}).data[0].b64_json)
+
+    photo, mask, exif = picture(80, 48), PIL.Image.new("LA", (48, 80)), PIL.Image.Exif()
+    mask.putalpha(half_mask(80, 48))
+    exif[274] = 6
+    assert is_same(edited(*(item.rotate(90, expand=True) for item in (photo, mask)), exif=exif), edited(photo, mask))
+
+
+def test_an_edit_with_no_size_has_its_pictures_shape(server):
+    for (height, width), expected in {(32, 96): (96, 32), (320, 960): (112, 32)}.items():
+        reply = server.client.images.edit(image=as_file(picture(height, width)), prompt="a")
+        assert decoded(reply.data[0].b64_json).size == expected
+    with pytest.raises(openai.BadRequestError, match="takes one picture for each result, and was given 2"):
+        server.client.images.edit(image=[as_file(picture(80, 48))] * 2, prompt="a")
+
+
+def test_no_record_or_error_has_a_path_of_the_server(server, flux):
+    record = json.loads(server.draw("/a/cat", lora="a").text["Comment"])
+    assert record["flags"].pop("prompt") == "/a/cat" and "/" not in json.dumps(record)
+    status, _, body = server.send("/v1/images/generations", {"prompt": "damaged"})
+    assert (status, body["error"]["message"]) == (500, "OSError: __init__.py and flux/vae cannot be read.")
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "webp"])
+def test_a_long_prompts_record_is_whole_in_any_format(server, kind):
+    served = server.draw("狐" * 11_000, output_format=kind)
+    assert json.loads(served.getexif()[270])["flags"]["prompt"] == "狐" * 11_000 and np.asarray(served).std() > 0
+
+
 def test_partial_images_come_nearer_and_leave_the_result_as_it_is(server):
     fields = {"seed": 0, "num_inference_steps": 12}
     events = list(server.client.images.generate(prompt="a cat", stream=True, partial_images=3, extra_body=fields))
@@ -107,6 +150,10 @@ def test_each_request_chooses_its_loras(server, flux):
     expected = [with_loras(a=1), with_loras(a=1, b=0.5), with_loras(), with_loras(a=1)]
     assert all(map(is_same, [server.draw(seed=0, lora=lora) for lora in ("a", both, None, ["a"])], expected))
     assert not is_same(*expected[:2]) and not is_same(*expected[2:])
+    assert is_same(server.draw(seed=0, model="a"), expected[0]) and is_same(
+        server.draw(seed=0, model="flux"), expected[2]
+    )
+    assert is_same(server.draw(seed=0, model="a", lora=both[1]), expected[1])
     form = {"image": as_file(picture(80, 48)), "prompt": "a"}
     spellings = ({"name": "b", "scale": 0.5}, [{"name": "b", "scale": 0.5}], '{"name": "b", "scale": 0.5}')
     for lora in spellings:
@@ -129,12 +176,16 @@ def test_clients_at_once_each_get_their_own(server):
         ("generations", {"n": 20}, 400, "n"),
         ("generations", {"size": "4096x4096"}, 400, "size"),
         ("generations", {"size": "1x1"}, 400, "width"),
-        ("generations", {"size": "8x8"}, 400, None),
+        ("generations", {"size": "8x8"}, 400, "size"),
         ("generations", {"size": "large"}, 400, "size"),
         ("generations", {"num_inference_steps": 6000}, 400, "num_inference_steps"),
         ("generations", {"max_sequence_length": 600}, 400, None),
         ("generations", {"guidance_scale": float("nan")}, 400, "guidance_scale"),
-        ("generations", {"strength": 0.5}, 400, None),
+        ("generations", {"strength": 0.5}, 400, "strength"),
+        ("generations", {"size": "48x72"}, 400, "size"),
+        ("generations", {"negative_prompt": "dull"}, 400, "negative_prompt"),
+        ("generations", {"true_cfg_scale": 2}, 400, "true_cfg_scale"),
+        ("generations", {"background": "transparent"}, 400, "background"),
         ("generations", {"steps": 4}, 400, "steps"),
         ("generations", {"output_format": "svg"}, 400, "output_format"),
         ("generations", {"lora": "/etc/passwd"}, 400, "lora"),
@@ -192,6 +243,7 @@ def test_running_out_of_memory_fails_that_request_alone(server, prompt):
 
 def test_a_killed_rank_fails_the_running_request_and_the_queued_one_goes_on(server):
     ranks, restarts = server.ranks(), server.metric("dit_wrapper_rank_restarts")
+    said = len(server.output())
     with ThreadPoolExecutor(2) as threads:
         busy = ranks[0].cpu_times().user
         running = threads.submit(server.draw, **FOREVER)
@@ -204,4 +256,4 @@ def test_a_killed_rank_fails_the_running_request_and_the_queued_one_goes_on(serv
         assert server.send("/health")[::2] == (503, {"status": "restarting"})
         assert is_same(queued.result(), server.draw(seed=0, lora="a"))
     assert server.metric("dit_wrapper_rank_restarts") == restarts + 1 and server.send("/health")[0] == 200
-    assert "Traceback" not in server.output()
+    assert "Traceback" not in server.output()[said:]

@@ -1,8 +1,10 @@
-"""Video jobs on a replica that spans two agents, and what outlives a server."""
+"""Video jobs on a replica that spans two nodes, and what outlives a server."""
 
 import io
 import json
+import shutil
 import time
+from pathlib import Path
 
 import av
 import numpy as np
@@ -14,14 +16,15 @@ from harness.ranks import free_port
 from harness.server import Server, until
 from tests.cli.test_commands import generate
 from tests.pool.test_callers import assert_all_end
-from tests.server.running import FOREVER, SIZE, as_file
+from tests.server.running import FOREVER, SIZE, as_file, without_paths
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import picture
 from wrapper.cli.main import main
-from wrapper.cli.media import Result, encode, read_record
-from wrapper.server.shelf import Shelf
+from wrapper.results.result import Result, encode, read_record
+from wrapper.server.video_store import VideoStore
 
+STORED = Path(__file__).parents[1] / "stored/videos"  # by bcbd8cb
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client says so of every video method.
 
 
@@ -59,7 +62,11 @@ def test_a_video_and_its_record_are_those_of_generate(nodes, words, ranks, tmp_p
     (other,), _ = generate(ranks, 2, tmp_path / "other", *words, *own, "--seed", 4)
     # Lossy coding spreads a level that has rounded the other way.
     near, far = (np.abs(pixels(served).astype(int) - pixels(item)).mean() for item in (path, other))
-    assert near < far / 4 and read_record(served) == read_record(path) and pixels(served).shape == (9, 80, 48, 3)
+    assert (
+        near < far / 4
+        and read_record(served) == without_paths(read_record(path), words[-1])
+        and pixels(served).shape == (9, 80, 48, 3)
+    )
     thumbnail = PIL.Image.open(io.BytesIO(videos.download_content(video.id, variant="thumbnail").content))
     assert thumbnail.size == (48, 80)
 
@@ -77,6 +84,11 @@ def test_a_long_upload_reaches_the_ranks_and_a_longer_one_is_refused(nodes):
         videos.create(prompt="a cat", input_reference=clip(101))
     with pytest.raises(openai.BadRequestError, match="not a whole PNG"):
         videos.create(prompt="a cat", input_reference=("a.png", as_file(picture(32, 32))[1][:500]))
+
+
+def test_a_size_that_the_model_cannot_make_is_refused_at_once(nodes):
+    with pytest.raises(openai.BadRequestError, match="For a width of 72, ask for 64 or 80"):
+        nodes[0].client.videos.create(prompt="a cat", size="72x128")
 
 
 def test_deleting_stops_the_work_and_a_deleted_job_never_comes_back(nodes):
@@ -101,6 +113,9 @@ def test_deleting_stops_the_work_and_a_deleted_job_never_comes_back(nodes):
 def test_without_a_key_other_sites_pages_are_refused(nodes):
     assert nodes[0].send("/v1/videos", Origin="https://example.com")[0] == 403
     assert nodes[0].send("/v1/videos", Origin="http://localhost:3000")[0] == 200
+    hosts = {"example.com:8000": 403, "localhost.example.com": 403, "[": 403, "localhost:8000": 200, "[::1]:8000": 200}
+    for route in ("/v1/videos", "/metrics"):
+        assert {host: nodes[0].send(route, Host=host)[0] for host in hosts} == hosts
     assert "makes videos" in nodes[0].send("/v1/images/generations", {"prompt": "a"})[2]["error"]["message"]
 
 
@@ -112,31 +127,45 @@ def test_a_rank_that_dies_on_the_other_node_is_started_again(nodes):
     assert finished(nodes[0], running).error.code == "rank_failed" and finished(nodes[0], queued).status == "completed"
 
 
-def test_sigterm_drains_and_leaves_no_process_and_videos_outlive_the_server(nodes, words):
+def test_sigterm_to_every_process_drains_and_videos_outlive_the_server(nodes, words):
     (server, second), folder = nodes, words[-1] / "videos"
+    for earlier in server.client.videos.list():  # Nobody else is waited for.
+        earlier.status == "completed" and server.client.videos.download_content(earlier.id)
+        server.client.videos.retrieve(earlier.id)
     processes, video = [*server.ranks(), *second.ranks()], create(server, num_inference_steps=40)
-    server.process.terminate()
+    restarts = server.metric("dit_wrapper_rank_restarts")
+    for process in (server.process, second.process, *processes):
+        process.terminate()
     server.wait_until("draining")
     assert server.send("/v1/videos", {"prompt": "a"})[0] == 503
-    assert server.process.wait(60) == second.process.wait(60) == 0 and len(processes) == 4
+    assert finished(server, video).status == "completed" and server.metric("dit_wrapper_rank_restarts") == restarts
+    time.sleep(2)  # A client may take its time.
+    content = server.client.videos.download_content(video.id).content
+    assert server.process.wait(20) == second.process.wait(20) == 0 and len(processes) == 2
     assert_all_end(processes)
     jobs = [json.loads(path.read_text()) for path in folder.glob("*.json")]
     assert {path.stem for path in folder.glob("*.mp4")} == {job["id"] for job in jobs if job["status"] != "failed"}
+    shutil.copytree(STORED, folder, dirs_exist_ok=True)
     with Server(*words, waits=False) as again:
         again.wait_until("loading")
-        assert again.client.videos.retrieve(video.id).status == "completed"
-        assert again.client.videos.download_content(video.id).content == (folder / f"{video.id}.mp4").read_bytes()
+        assert again.client.videos.download_content(video.id).content == content
+        listed = {item.id: item for item in again.client.videos.list()}
+        completed, failed = (listed[path.stem] for path in sorted(STORED.glob("*.json")))
+        assert again.client.videos.download_content(completed.id).content == next(STORED.glob("*.mp4")).read_bytes()
+        assert (completed.model, failed.error.message) == ("wan", "OSError: vae cannot be read")
         again.process.kill()
 
 
-def test_videos_expire_and_one_that_was_cut_off_has_failed(tmp_path):
-    shelf = Shelf(tmp_path, keep_seconds=0)
-    old, cut_off = (shelf.add("model", "a cat", "auto", 1) for _ in range(2))
-    shelf.complete(old, b"frames", "8x8", 1)
+def test_videos_expire_and_only_a_job_whose_server_has_gone_has_failed(tmp_path):
+    store = VideoStore(tmp_path, keep_seconds=0)
+    old, cut_off, running = (store.add("model", "a cat", "auto", 1) for _ in range(3))
+    store.complete(old, b"frames", "8x8", 1)
+    store._claims.pop(cut_off["id"]).close()  # As the kernel does when a server dies.
     (tmp_path / "video_damaged.json").write_text("{")
-    (video,) = Shelf(tmp_path, keep_seconds=100).all()
+    (video,) = VideoStore(tmp_path, keep_seconds=100).all()
     assert (video["id"], video["status"], video["error"]["code"]) == (cut_off["id"], "failed", "interrupted")
     assert json.loads((tmp_path / f"{video['id']}.json").read_text()) == video and not list(tmp_path.glob("*.mp4"))
+    assert json.loads((tmp_path / f"{running['id']}.json").read_text())["status"] == "queued"
 
 
 @pytest.mark.parametrize(

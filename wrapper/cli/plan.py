@@ -1,19 +1,18 @@
 """`dit-wrapper plan`: the layouts for a rank count and size, from the model's configuration."""
 
-import os
-from argparse import Namespace
-
 import torch
 from torch import nn
 
 from ..costs import LINKS, estimate_forward
 from ..degrees import Degrees, Workload
+from ..engine import checks
+from ..engine.advice import gigabytes_of_weights
+from ..engine.calls import call_for
+from ..engine.outline import Outline, head_count, self_attention
+from ..engine.request import Request
 from ..errors import UsageError
 from ..runtime.division import plan_of
-from .advice import gigabytes_of_weights
-from .outline import Outline, head_count, self_attention
-from .prompts import Prompt
-from .starting import examine
+from .options import Options
 
 _COLUMNS = ("Work", "MB a step", *(f"On {link}" for link in LINKS), "Weights, GB", "--shard_dit")
 _LEGEND = """
@@ -22,13 +21,15 @@ Work is the rank's share of one result.
 The speed-ups on each link are a projection for H100s, and have not been measured."""
 
 
-def run(options: Namespace, prompts: list[Prompt]) -> None:
-    ranks = int(os.environ.get("WORLD_SIZE", (options.nproc_per_node or torch.cuda.device_count()) * options.nnodes))
-    if not ranks:
+def run(options: Options, requests: list[Request], _: list[str]) -> None:
+    if not (ranks := options.config.rank_count):
         raise UsageError("There is no GPU here to count. Give the number of ranks as --nproc_per_node.")
-    outline, workload, chosen = examine(options, prompts, ranks)
-    itemsize = getattr(torch, options.dtype).itemsize
-    name = outline.pipeline_class(options.inputs).__name__
+    outline, first = Outline(options.config), requests[0]
+    checks.check_config(outline)
+    checks.check_call(outline, call := call_for(outline, first.settings))
+    workload = outline.workload(call.whole(first.negative_prompt), len(requests))
+    chosen, name = outline.degrees(workload, ranks), call.pipeline_class.__name__
+    itemsize = getattr(torch, options.config.dtype).itemsize
     guidance = "guided" if workload.guided else "unguided"
     print(f"{name}: about {workload.tokens:,} tokens, {guidance}, {ranks} ranks\n")
     print(_row(" ", "Layout", *_COLUMNS))

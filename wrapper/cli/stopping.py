@@ -1,45 +1,32 @@
-"""Last words of a rank that is told to stop."""
+"""Ctrl-C and SIGTERM, as an exception that lets a run say what it has finished."""
 
-import os
 import signal
-import socket
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-
-from .folder import writing
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
+class Stopped(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
 @contextmanager
-def before_stopping(farewell: Callable[[], object]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait for a file that is being written, and for `farewell`. Then they end the process.
+def stopping_on_signals() -> Iterator[None]:
+    def stop(number: int, _: object) -> None:
+        ignore_stops()
+        raise Stopped(number)
 
-    That takes a thread, because Python's own handlers would wait for a collective to return.
-    """
-    listening, ringing = socket.socketpair()
-    ringing.setblocking(False)
-
-    def listen() -> None:
-        while numbers := listening.recv(1):
-            if numbers[0] in _STOPS:
-                try:
-                    writing.acquire()
-                    farewell()
-                finally:
-                    os._exit(128 + numbers[0])
-
-    thread = threading.Thread(target=listen, daemon=True)
-    thread.start()
-    earlier = signal.set_wakeup_fd(ringing.fileno())
-    handlers = {stop: signal.signal(stop, lambda *_: None) for stop in _STOPS}
+    handlers = {number: signal.signal(number, stop) for number in _STOPS}
     try:
         yield
     finally:
-        for stop, handler in handlers.items():
-            signal.signal(stop, handler)
-        signal.set_wakeup_fd(earlier)
-        ringing.close()
-        thread.join()
-        listening.close()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def ignore_stops() -> None:
+    """For a run that is ending already. torchrun signals every rank as soon as one has ended."""
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)

@@ -44,7 +44,7 @@ def all_groups() -> list[dist.ProcessGroup]:
     from xfuser.core.distributed import parallel_state
 
     sequence = parallel_state.get_sp_group()
-    groups = [dist.group.WORLD, sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
+    groups: list[Any] = [dist.group.WORLD, sequence.ulysses_group, sequence.ring_group, parallel_state.get_dit_group()]
     for kind in _COORDINATORS:
         coordinator = getattr(parallel_state, f"get_{kind}_group")()
         groups += [coordinator.device_group, coordinator.cpu_group]

@@ -179,8 +179,8 @@ def meet_in_file(path: str) -> None:
 
 
 def meeting_store() -> dist.Store:
-    """torchrun's, before `initialize`."""
-    return _rendezvous(os.environ.get("MASTER_PORT"), dist.default_pg_timeout)[0]
+    """A new part of torchrun's, before `initialize`. Every rank must ask for it."""
+    return _fresh_store(dist.default_pg_timeout)[0]
 
 
 def _fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:

@@ -4,7 +4,7 @@ from diffusers import PixArtTransformer2DModel
 
 from ..plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split
 from ..plans.registry import offer_plan
-from .refused import PAG_PROCESSORS
+from ..refused import PAG_PROCESSORS
 
 _MASKS = ("attention_mask", "encoder_attention_mask")
 

@@ -4,7 +4,7 @@ from diffusers import SD3Transformer2DModel
 
 from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split
 from ..plans.registry import offer_plan
-from .refused import PAG_PROCESSORS
+from ..refused import PAG_PROCESSORS
 
 PLAN = Plan(
     inputs={

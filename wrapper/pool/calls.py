@@ -53,7 +53,7 @@ def generators_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.G
     return list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)))
 
 
-def load(source: str | Callable[[], Any], dtype: torch.dtype, worker: "Worker") -> None:
+def load(source: str | Callable[[], Any], revision: str | None, dtype: torch.dtype, worker: "Worker") -> None:
     from ..compat import is_offloaded
     from ..distributed.mesh import current_mesh
     from ..families import parallelize
@@ -61,7 +61,7 @@ def load(source: str | Callable[[], Any], dtype: torch.dtype, worker: "Worker") 
     from ..runtime.adapter import check_is_pipeline, models_of
 
     hide_progress_bars(keep_loading=worker.world.rank == 0)
-    pipe = source() if callable(source) else load_stock_pipeline(source, dtype)
+    pipe = source() if callable(source) else load_stock_pipeline(source, dtype, revision=revision)
     check_is_pipeline(pipe)
     if not any(map(is_offloaded, models_of(pipe).values())):
         pipe.to(worker.world.device)
@@ -69,7 +69,8 @@ def load(source: str | Callable[[], Any], dtype: torch.dtype, worker: "Worker") 
     worker.subject = parallelize(pipe) if current_mesh().size > 1 else pipe
 
 
-def apply(function: Callable[[Any], object], worker: "Worker") -> object:
+def apply(function: Callable[[Any], object], seed: int, worker: "Worker") -> object:
+    torch.manual_seed(seed)  # So that it draws the same on each rank, and again after a restart.
     result = function(worker.subject)
     # Many functions return the pipeline or the model that they have changed, which would bring all of its weights.
     return None if result is worker.subject or isinstance(result, torch.nn.Module) else result

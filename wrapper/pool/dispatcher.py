@@ -14,13 +14,13 @@ from typing import Any
 from ..degrees import Degrees
 from ..errors import RankError, StateError
 from . import wire
-from .launch import Nodes
 from .ranks import Ranks
 from .tasks import Failure, Task, error_from, message_for
 from .wire import Kind
 
 _logger = logging.getLogger("wrapper")
 _LAST_ANSWER_SECONDS = 10.0  # how long a failed task's other ranks are waited for, once they cannot be used again
+_FAREWELL_SECONDS = 60.0  # how long other nodes are waited for, only to be told that there is no work
 
 
 @dataclass(eq=False)
@@ -37,29 +37,39 @@ class _Run:
 class Dispatcher:
     """Any thread may call its public methods. Tasks start in the order in which they came."""
 
-    def __init__(
-        self, degrees: Degrees, settings: dict[str, Any], load: Callable[[Any], object], nodes: Nodes | None = None
-    ) -> None:
-        """`settings` are `initialize`'s other arguments, and `load` is the first task."""
-        self.degrees, self._nodes = degrees, nodes
+    def __init__(self, new_ranks: Callable[[], Ranks], may_restart: bool = True) -> None:
+        """The ranks start at once, and wait for `set_up`. Unless `may_restart`, their first fault is the end."""
         self.is_ready = False
         self.restarts = 0
-        self._history = [message_for(methodcaller("initialize", asdict(degrees) | settings)), message_for(load)]
+        self._new_ranks, self._may_restart = new_ranks, may_restart
+        self._replicas, self._is_set_up = 1, False
+        self._history: list[wire.Parts] = []
         self._queue: deque[Task] = deque()
         self._runs: list[_Run] = []
-        self._is_broken = self._is_closed = False
+        self._fault: Exception | None = None  # for which the present ranks take no more tasks
+        self._refusal: Exception | None = None  # what every task gets from now on
+        self._is_closed, self._farewell, self._farewell_deadline = False, "", 0.0
         self._lock = threading.Condition()
-        self._bell, self._rope = socket.socketpair()
-        self._rope.setblocking(False)
+        self._alarm, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
         self._thread = threading.Thread(target=self._keep_ranks, name="dit-wrapper pool", daemon=True)
         self._thread.start()
+
+    def set_up(self, degrees: Degrees, settings: dict[str, Any], load: Callable[[Any], object]) -> None:
+        """Form the groups and `load`, and wait for that. `settings` are `initialize`'s other arguments."""
+        self._replicas = degrees.data_parallel_degree
+        for function in (methodcaller("initialize", asdict(degrees) | settings), load):
+            self.submit(Task(message_for(function), is_for_all=True, is_lasting=True)).future.result()
+        self._is_set_up = True
 
     def submit(self, task: Task) -> Task:
         with self._lock:
             if self._is_closed:
                 raise StateError("This pool is closed. Make another.")
+            if self._refusal is not None:
+                raise self._refusal
             self._queue.append(task)
-            self._ring()
+            self._wake()
         return task
 
     def when_ready(self) -> Task:
@@ -72,42 +82,63 @@ class Dispatcher:
             task.is_cancelled = True
             if task in self._queue:
                 self._queue.remove(task)
-            self._ring()
+            self._wake()
         task.future.cancel()
 
-    def close(self) -> None:
+    def close(self, reason: str = "", hurry: bool = False) -> None:
+        """Ranks that are not ours raise with `reason`, if there is one. Unless in a `hurry`, late ones hear it too."""
         with self._lock:
-            self._is_closed = True
-            self._ring()
+            if not self._is_closed:
+                self._farewell_deadline = 0 if hurry or self._may_restart else time.monotonic() + _FAREWELL_SECONDS
+                self._is_closed, self._farewell = True, reason
+            self._wake()
         if threading.current_thread() is not self._thread:  # The garbage collector may call this anywhere.
             self._thread.join()
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         self._lock.notify()
         with suppress(OSError):
-            self._rope.send(b"!")
+            self._waker.send(b"!")
 
     def _keep_ranks(self) -> None:
         while not self._is_closed:
-            ranks, self._is_broken, error = Ranks(self.degrees.ranks, self._nodes, self._bell), False, None
+            ranks, self._fault, start_error = self._new_ranks(), None, None
             try:
                 self._start(ranks)
                 self._serve(ranks)
-            except Exception as caught:
-                error = caught
+            except Exception as error:
+                self._fault = start_error = error
             self.is_ready = False
-            ranks.close(gently=error is None and not (self._is_broken or self._runs))
-            if error is not None:
-                self._fail_all(error)
+            if self._fault is not None and not self._will_restart:
+                self._refuse_until_closed(self._fault)
+            if self._is_closed:
+                ranks.dismiss(self._farewell)
+            ranks.close(are_leaving=self._is_closed and self._fault is None and not self._runs)
+            if start_error is not None:
+                self._fail_all(start_error)
                 with self._lock:  # Trying again at once would fail again. The next task may have more luck.
                     self._lock.wait_for(lambda: self._queue or self._is_closed)
             self.restarts += not self._is_closed
         self._fail_all(StateError("The pool was closed before this call had ended."))
-        self._bell.close()
-        self._rope.close()
+        self._alarm.close()
+        self._waker.close()
+
+    @property
+    def _will_restart(self) -> bool:
+        return self._may_restart and self._is_set_up
+
+    def _refuse_until_closed(self, error: Exception) -> None:
+        with self._lock:
+            self._refusal = error
+        self._fail_all(error)
+        with self._lock:
+            self._lock.wait_for(lambda: self._is_closed)
 
     def _start(self, ranks: Ranks) -> None:
-        ranks.start(lambda: not self._is_closed)
+        ranks.wake_on(self._alarm)
+        ranks.start(
+            lambda: not self._is_closed or (not ranks.are_all_ours and time.monotonic() < self._farewell_deadline)
+        )
         for message in self._history:
             task = Task(message)
             if not self._is_closed:
@@ -120,13 +151,13 @@ class Dispatcher:
 
     def _serve(self, ranks: Ranks) -> None:
         """Once ranks are lost, the other replicas may still finish what they have."""
-        while not self._is_closed and (self._runs or not self._is_broken):
-            if not self._is_broken:
+        while not self._is_closed and (self._runs or self._fault is None):
+            if self._fault is None:
                 self._deal(ranks)
             self._listen(ranks)
 
     def _deal(self, ranks: Ranks) -> None:
-        size = ranks.count // self.degrees.data_parallel_degree
+        size = ranks.count // self._replicas
         while True:
             busy = {rank for run in self._runs for rank in run.ranks}
             free = [range(first, first + size) for first in range(0, ranks.count, size) if first not in busy]
@@ -145,7 +176,7 @@ class Dispatcher:
     def _listen(self, ranks: Ranks) -> None:
         for rank, kind, content in ranks.receive():
             if kind is None:
-                self._break(content)
+                self._break(RankError(content), content)
             for run in (run for run in self._runs if rank in run.waiting or (kind is None and rank in run.ranks)):
                 self._note(run, rank, kind, content)
         for run in self._runs[:]:
@@ -161,7 +192,8 @@ class Dispatcher:
             return run.task.on_event(wire.unpack(content))
         run.waiting.discard(rank)
         if kind is None:
-            error = RankError(f"{content} The pool starts the ranks again, and the next call will work.")
+            outlook = " The pool starts the ranks again, and the next call will work." * self._will_restart
+            error = RankError(content + outlook)
             run.failures.insert(0, Failure(rank, error, "", is_in_step=False))
             run.deadline = 0
         elif kind is Kind.FAILURE:
@@ -173,25 +205,26 @@ class Dispatcher:
 
     def _finish(self, run: _Run) -> None:
         self._runs.remove(run)
-        if run.failures:
-            error = error_from(run.failures)
-            has_parted = run.task.is_for_all and len(run.failures) < len(run.ranks)
-            if has_parted or not all(failure.is_in_step for failure in run.failures):
-                self._break(f"The ranks are out of step after {type(error).__name__}.")
-            return run.task.future.set_exception(error)
-        if run.task.is_for_all:
-            self._history.append(run.task.message)
         try:
+            if run.failures:
+                raise error_from(run.failures)
             result = wire.unpack(run.result)
         except Exception as error:
+            name = type(error).__name__
+            if not all(failure.is_in_step for failure in run.failures):
+                self._break(error, f"The ranks are out of step after {name}.")
+            elif run.task.is_lasting:  # Only new ranks are sure to have none of it, as those of a later restart will.
+                self._break(error, f"A function has raised {name}, and what it had changed must be undone.")
             run.task.future.set_exception(error)
         else:
+            if run.task.is_lasting:
+                self._history.append(run.task.message)
             run.task.future.set_result(result)
 
-    def _break(self, reason: str) -> None:
-        if self.is_ready:
+    def _break(self, error: Exception, reason: str) -> None:
+        if self.is_ready and self._will_restart:
             _logger.warning("%s Starting the ranks again.", reason)
-        self._is_broken, self.is_ready = True, False
+        self._fault, self.is_ready = self._fault or error, False
 
     def _fail_all(self, error: Exception) -> None:
         with self._lock:

@@ -1,27 +1,25 @@
-"""Starting the processes of a pool's ranks, and how they find the pool.
-
-On one machine they meet in a folder that only the user can enter. torchrun's own rendezvous would listen on every
-interface, and it reads pickles. Across nodes there is no other way, so each node runs one of torchrun's agents.
-"""
+"""Starting the processes of a pool's ranks. torchrun is not used: its rendezvous listens on every interface."""
 
 import json
-import logging
 import os
+import signal
 import subprocess
 import sys
-import tempfile
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from ..processes import PARENT_VARIABLE, end_with_the_parent, threads_for_each
+from ..processes import PARENT_VARIABLE, threads_for_each
 
-INVITATION_VARIABLE = "DIT_WRAPPER_POOL"  # JSON: the pool's address, and the token that it asks for
+INVITATION_VARIABLE = "DIT_WRAPPER_POOL"  # JSON: the pool's address, and the key that it asks for
+DISMISSED = 3  # the exit status of a rank whose pool has ended with an error
 _PATH_VARIABLE = "DIT_WRAPPER_PATH"
 # Not multiprocessing's way, which would run the user's script again. What the user can import, the ranks can.
 _PROGRAM = (
-    "import json, os, sys; sys.path[:] = json.loads(os.environ[{variable!r}]); "
-    "from dit_wrapper.pool.{module} import {function}; {function}(*sys.argv[1:])"
+    f"import json, os, sys; sys.path[:] = json.loads(os.environ[{_PATH_VARIABLE!r}]); "
+    "from dit_wrapper.pool.rank import main; main()"
 )
 
 
@@ -35,53 +33,54 @@ class Nodes:
     master_port: int
 
 
-def start(count: int, folder: str, invitation: dict[str, Any] | None, nodes: Nodes | None) -> list[subprocess.Popen]:
-    """This node's `count` ranks, or their agent. They end when the calling thread does."""
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
-
-    shared = {
+def start(count: int, invitation: dict[str, Any] | None, nodes: Nodes | None) -> list[subprocess.Popen]:
+    """This node's `count` ranks. They end when the calling thread does."""
+    variables = {
         _PATH_VARIABLE: json.dumps([os.path.abspath(entry) for entry in sys.path]),
-        PARENT_VARIABLE: str(os.getpid()),
+        PARENT_VARIABLE: os.getpid(),
         INVITATION_VARIABLE: json.dumps(invitation),
         "OMP_NUM_THREADS": threads_for_each(count),
         "LOG_LEVEL": os.environ.get("LOG_LEVEL", "error"),  # xfuser's
+        "LOCAL_WORLD_SIZE": count,
     }
     if nodes is None:
-        shared |= {"WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        variables = [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        words = _words("rank", "main")
-    else:
-        flags = [f"--{name}={value}" for name, value in asdict(nodes).items()]
-        variables, words = [shared], _words("launch", "run_agent", *flags, f"--nproc_per_node={count}")
-    # It would warn that it cannot take over the signals, which are the caller's to keep.
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
-    arguments, logs = dict.fromkeys(range(len(variables)), words), DefaultLogsSpecs(log_dir=folder)
-    context: Any = start_processes("dit-wrapper", sys.executable, arguments, dict(enumerate(variables)), logs)
-    return [handler.proc for handler in context.subprocess_handlers.values()]
+        variables |= {"WORLD_SIZE": count, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    else:  # The pool hosts the store, as torchrun's agent would.
+        meeting = {"MASTER_ADDR": nodes.master_addr, "MASTER_PORT": nodes.master_port}
+        variables |= {"WORLD_SIZE": count * nodes.nnodes, "TORCHELASTIC_USE_AGENT_STORE": True, **meeting}
+
+    def start_one(local_rank: int) -> subprocess.Popen:
+        own = {**variables, "LOCAL_RANK": local_rank, "RANK": local_rank + (nodes.node_rank * count if nodes else 0)}
+        environment = os.environ | {name: str(value) for name, value in own.items()}
+        return subprocess.Popen([sys.executable, "-c", _PROGRAM], env=environment, start_new_session=True)
+
+    return [start_one(local_rank) for local_rank in range(count)]
 
 
-def follow(count: int, nodes: Nodes) -> None:
-    """On a node that has no pool: keep ranks ready for the first node's, until that ends them."""
+def end(processes: Sequence[subprocess.Popen], patience: float) -> None:
+    """Wait `patience` seconds for them to end by themselves, and then kill them."""
+    deadline = time.monotonic() + patience
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # With what it has started, such as compilers.
+    for process in processes:
+        process.wait()  # New ranks need the cards' memory.
+
+
+def follow(count: int, nodes: Nodes, may_restart: Callable[[], bool]) -> bool:
+    """On a node that has no pool: keep ranks for the first node's. Returns whether that ended them without an error."""
     while True:
-        with tempfile.TemporaryDirectory() as folder:
-            (agent,) = start(count, folder, None, nodes)
-            if agent.wait() == 0:
-                return
+        processes = start(count, None, nodes)
+        try:
+            while all(process.poll() is None for process in processes):
+                time.sleep(0.1)
+        except BaseException:
+            end(processes, 0)
+            raise
+        end(processes, 5)
+        statuses = {process.returncode for process in processes}
+        if 0 in statuses or DISMISSED in statuses or not may_restart():
+            return 0 in statuses
         time.sleep(1)
-
-
-def run_agent(*flags: str) -> None:
-    end_with_the_parent()
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
-    os.environ[PARENT_VARIABLE] = str(os.getpid())
-    logging.disable(logging.ERROR)  # The pool says what has happened.
-    try:
-        torchrun.run(torchrun.parse_args([*flags, "--no-python", sys.executable, *_words("rank", "main")]))
-    except ChildFailedError:
-        sys.exit(1)
-
-
-def _words(module: str, function: str, *arguments: str) -> tuple[str, ...]:
-    return "-c", _PROGRAM.format(variable=_PATH_VARIABLE, module=module, function=function), *arguments

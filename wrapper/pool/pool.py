@@ -2,6 +2,7 @@
 
 import os
 import queue
+import secrets
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -14,8 +15,11 @@ from ..aliases import resolve_model
 from ..costs import Exchange
 from ..degrees import Degrees, Workload, check_settings
 from ..errors import ArgumentTypeError, UsageError
+from ..hub import commit_of
+from ..processes import is_rank
 from . import calls
 from .dispatcher import Dispatcher
+from .ranks import StartedRanks
 from .tasks import Progress, Task, message_for
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -55,16 +59,17 @@ class Pool:
         timeout: float = 600,
         exchange: Exchange | None = None,
     ) -> None:
-        if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
+        if is_rank():
             raise UsageError("This process is a rank already. Use wrapper.parallelize(pipe), or leave out torchrun.")
         check_settings(timeout, exchange)
         degrees = _degrees((ulysses_degree, ring_degree, cfg_degree, data_parallel_degree), workload)
-        load = partial(calls.load, _source(model), dtype)
+        source = _source(model)
+        load = partial(calls.load, source, None if callable(source) else commit_of(source), dtype)
         self._bar_settings: dict[str, Any] = {}
-        self._dispatcher = Dispatcher(degrees, {"timeout": timeout, "exchange": exchange}, load)
+        self._dispatcher = Dispatcher(partial(StartedRanks, degrees.ranks))
         self._close = weakref.finalize(self, self._dispatcher.close)
         try:
-            self._dispatcher.when_ready().future.result()
+            self._dispatcher.set_up(degrees, {"timeout": timeout, "exchange": exchange}, load)
         except BaseException:
             self.close()
             raise
@@ -75,6 +80,14 @@ class Pool:
         A callback runs on each rank. A rank's error is raised here, with its traceback as the cause.
         """
         return self._call_all([(args, kwargs)])[0]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise UsageError(
+                f"Setting `{name}` on a pool would not reach its pipelines, which are on the ranks. "
+                f'Use pool.apply(lambda pipe: setattr(pipe, "{name}", ...)).'
+            )
+        super().__setattr__(name, value)
 
     def map(self, calls: Iterable[Mapping[str, Any] | str]) -> list[Any]:
         """The results of several calls, in order. Each goes to the next data-parallel replica that is free.
@@ -94,13 +107,16 @@ class Pool:
     def apply(self, function: Callable[[Any], Any]) -> Any:
         """Run `function(pipe)` on every rank, once the earlier calls have ended, and again after each restart.
 
+        If it raises, the ranks start again, so that nothing of what it had done is left.
+
         Returns:
             The first rank's result, or None if that is the pipeline or a model.
 
         Example:
             >>> pool.apply(lambda pipe: pipe.load_lora_weights("style.safetensors"))
         """
-        task = self._dispatcher.submit(Task(message_for(partial(calls.apply, function)), is_for_all=True))
+        message = message_for(partial(calls.apply, function, secrets.randbits(62)))
+        task = self._dispatcher.submit(Task(message, is_for_all=True, is_lasting=True))
         try:
             return task.future.result()
         finally:

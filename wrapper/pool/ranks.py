@@ -1,5 +1,6 @@
-"""One start of a pool's ranks: their processes, and a connection to each."""
+"""One start of a pool's ranks: where they come from, and a channel to each."""
 
+import atexit
 import os
 import secrets
 import selectors
@@ -7,126 +8,221 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from multiprocessing import AuthenticationError
 from typing import Any
 
 import psutil
+import torch.distributed as dist
 
-from ..errors import RankError
-from . import launch, loans, wire
-from .wire import Kind
+from ..errors import RankError, UsageError
+from ..processes import import_quietly, is_loopback
+from . import launch, wire
+from .wire import Channel, Kind
 
-POLL_SECONDS = 0.25
-_TOKEN_BYTES = 32
-_PATIENCE_SECONDS = 10.0  # with a rank that is frozen, or that takes or sends no more of a message
+_POLL_SECONDS = 0.25
+_PATIENCE_SECONDS = 10  # with a rank that is frozen, or that takes or sends no more of a message
 _STOP_SECONDS = 5.0
+_MEETING_SECONDS = 900  # for the ranks of other nodes to come, as torchrun allows
 
 
 class Ranks:
-    """Whoever creates it must `close` it, on the same thread."""
+    """Whoever calls `start` must call `close`, on the same thread."""
 
-    def __init__(self, count: int, nodes: launch.Nodes | None, bell: socket.socket) -> None:
-        self.count, self._nodes, self._bell = count, nodes, bell
-        self._connections: dict[int, socket.socket] = {}
-        self._processes: list[subprocess.Popen] = []
-        self._frozen_since: dict[int, float] = {}
+    are_all_ours = True  # If not, some have a process above them that must hear how the pool has ended.
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._channels: dict[int, Channel] = {}
+        self._key = secrets.token_bytes(32)
         self._resources = ExitStack()
         self._selector = self._resources.enter_context(selectors.DefaultSelector())
-        self._selector.register(bell, selectors.EVENT_READ)
 
     def start(self, is_wanted: Callable[[], bool]) -> None:
-        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="dit-wrapper-"))  # Mode 0700.
-        token, nodes = secrets.token_bytes(_TOKEN_BYTES), self._nodes
-        invitation: dict[str, Any] = {"token": token.hex()}
-        if nodes is None:
-            # By way of a descriptor, since a socket's path may have only 107 bytes.
-            self._resources.callback(os.close, descriptor := os.open(folder, os.O_PATH))
-            address = f"/proc/{os.getpid()}/fd/{descriptor}/pool"
-            listener = socket.create_server(address, family=socket.AF_UNIX)
-            invitation |= {"folder": folder, "address": address}
-        else:
-            listener = socket.create_server((nodes.master_addr, 0))
-            invitation["address"] = listener.getsockname()
-        with listener:
-            self._processes = launch.start(self.count // (nodes.nnodes if nodes else 1), folder, invitation, nodes)
-            listener.settimeout(POLL_SECONDS)
-            while len(self._connections) < self.count and is_wanted():
-                if ended := [index for index, process in enumerate(self._processes) if process.poll() is not None]:
-                    raise RankError(f"{self._ending(ended[0])} It had not started yet: see its output for the cause.")
+        """Returns when all have come, or when they are no longer wanted."""
+        deadline = time.monotonic() + _MEETING_SECONDS
+        with self._invite() as listener:
+            listener.settimeout(_POLL_SECONDS)
+            while len(self._channels) < self.count and is_wanted():
+                self._check_starting()
+                if time.monotonic() > deadline and not self.are_all_ours:
+                    missing = min(set(range(self.count)) - self._channels.keys())
+                    raise RankError(f"Rank {missing} has not come. Run the same command on each node.")
                 with suppress(TimeoutError):
-                    self._admit(listener.accept()[0], token)
+                    self._admit(listener.accept()[0])
 
     def send(self, rank: int, kind: Kind, parts: wire.Parts = ()) -> None:
         try:
-            wire.send(self._connections[rank], kind, parts)
-        except OSError:  # `receive` will find it gone.
-            with suppress(OSError):
-                self._connections[rank].shutdown(socket.SHUT_RDWR)
+            self._channels[rank].send(kind, parts)
+        except wire.LOST:  # `receive` will find it gone.
+            self._channels[rank].hang_up()
+
+    def wake_on(self, alarm: socket.socket) -> None:
+        """Have `receive` return as soon as a byte comes here."""
+        self._selector.register(alarm, selectors.EVENT_READ)
 
     def receive(self) -> Iterator[tuple[int, Kind | None, Any]]:
-        """Wait a moment for messages or the bell. A rank that is lost comes once, with no kind and with the reason."""
-        for key, _ in self._selector.select(POLL_SECONDS):
-            if key.fileobj is self._bell:
-                self._bell.recv(4096)
+        """Wait a moment for messages. A rank that is lost comes once, with no kind and with the reason."""
+        for key, _ in self._selector.select(_POLL_SECONDS):
+            if isinstance(key.fileobj, socket.socket):
+                key.fileobj.recv(4096)
                 continue
             try:
-                kind, parts = wire.receive(self._connections[key.data])
-            except OSError:
+                kind, parts = self._channels[key.data].receive()
+            except wire.LOST:
                 self._selector.unregister(key.fileobj)
                 yield key.data, None, self._ending(key.data)
-                continue
-            if kind is not Kind.LOAN:
+            else:
                 yield key.data, kind, parts
-            elif (result := self._borrow(key.data, parts)) is not None:
-                yield key.data, Kind.RESULT, result
-        self._end_frozen_processes()
 
-    def close(self, gently: bool) -> None:
-        if gently:
-            for rank in self._connections:
-                self.send(rank, Kind.STOP)
-        deadline = time.monotonic() + _STOP_SECONDS * gently
-        for process in self._processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(0, deadline - time.monotonic()))
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # With what it has started, such as compilers.
-        for process in self._processes:
-            process.wait()  # New ranks need the cards' memory.
+    def dismiss(self, reason: str) -> None:
+        """Tell the ranks that there is no more work. A `reason` makes that an error."""
+        for rank in self._channels:
+            self.send(rank, Kind.CANCEL)
+            self.send(rank, Kind.STOP, [reason.encode(errors="replace")])
+
+    def close(self, are_leaving: bool) -> None:
+        """`are_leaving` says that they have been dismissed, and can be expected to end by themselves."""
         self._resources.close()
 
-    def _admit(self, connection: socket.socket, token: bytes) -> None:
-        """Nothing that a stranger sends is unpickled."""
-        connection.settimeout(_PATIENCE_SECONDS)
-        with suppress(OSError):
-            greeting = bytes(wire.read(connection, _TOKEN_BYTES + 4))
-            if secrets.compare_digest(greeting[:_TOKEN_BYTES], token):
-                rank = int.from_bytes(greeting[_TOKEN_BYTES:], "big")
-                self._connections[rank] = self._resources.enter_context(connection)
-                self._selector.register(connection, selectors.EVENT_READ, rank)
-                return
-        connection.close()
+    def _invite(self) -> socket.socket:
+        """Have the ranks connect to the listener that is returned."""
+        raise NotImplementedError
 
-    def _borrow(self, rank: int, loan: wire.Parts) -> wire.Parts | None:
-        result = None if self._nodes else loans.borrow(self._processes[rank].pid, loan)
-        self.send(rank, Kind.SEND if result is None else Kind.FREE)
-        return result
+    def _check_starting(self) -> None:
+        """Raise if one will never come."""
+
+    def _ending(self, rank: int) -> str:
+        return f"Rank {rank} has ended, or can no longer be reached."
+
+    def _listen_in_a_folder(self) -> tuple[socket.socket, str, str]:
+        """Which only this user can enter. With the listener, its address and the folder."""
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="dit-wrapper-"))
+        # By way of a descriptor, since a socket's path may have only 107 bytes.
+        self._resources.callback(os.close, descriptor := os.open(folder, os.O_PATH))
+        address = f"/proc/{os.getpid()}/fd/{descriptor}/pool"
+        return socket.create_server(address, family=socket.AF_UNIX), address, folder
+
+    def _admit(self, connected: socket.socket) -> None:
+        with suppress(
+            *wire.LOST, AuthenticationError, AssertionError
+        ):  # Python before 3.12 asserts a challenge's form.
+            channel = Channel(connected, self._key, is_host=True, patience=_PATIENCE_SECONDS)
+            rank = wire.unpack(channel.receive()[1])
+            self._channels[rank] = channel
+            self._resources.callback(channel.close)
+            self._selector.register(channel, selectors.EVENT_READ, rank)
+
+
+class StartedRanks(Ranks):
+    """Processes of ours. With `nodes`, those of the other nodes come from `launch.follow`."""
+
+    def __init__(self, count: int, nodes: launch.Nodes | None = None) -> None:
+        super().__init__(count)
+        self.are_all_ours, self._nodes = nodes is None, nodes
+        self._processes: list[subprocess.Popen] = []
+        self._frozen_since: dict[int, float] = {}
+        self._store: dist.Store | None = None
+
+    def receive(self) -> Iterator[tuple[int, Kind | None, Any]]:
+        yield from super().receive()
+        self._end_frozen_processes()
+
+    def close(self, are_leaving: bool) -> None:
+        launch.end(self._processes, _STOP_SECONDS * (are_leaving and len(self._channels) == self.count))
+        super().close(are_leaving)
+        self._store = None
+
+    def _invite(self) -> socket.socket:
+        invitation: dict[str, Any] = {"key": self._key.hex()}
+        if (nodes := self._nodes) is None:
+            listener, invitation["address"], invitation["folder"] = self._listen_in_a_folder()
+        else:
+            descriptor = _listen_for_nodes(nodes.master_addr, nodes.master_port).detach()
+            self._store = dist.TCPStore(
+                nodes.master_addr,
+                nodes.master_port,
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=descriptor,
+            )
+            listener = _listen_for_nodes(nodes.master_addr)
+            invitation["address"] = nodes.master_addr, listener.getsockname()[1]
+        self._processes = launch.start(self.count // (nodes.nnodes if nodes else 1), invitation, nodes)
+        return listener
+
+    def _check_starting(self) -> None:
+        for rank, process in enumerate(self._processes):
+            if process.poll() is not None:
+                raise RankError(f"{self._ending(rank)} It had not started yet: see its output for the cause.")
 
     def _end_frozen_processes(self) -> None:
         """Its partners would notice a frozen rank, but it may have none."""
         now = time.monotonic()
-        for index, process in enumerate(self._processes):
+        for rank, process in enumerate(self._processes):
             if process.poll() is not None or psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:
-                self._frozen_since.pop(index, None)
-            elif now - self._frozen_since.setdefault(index, now) > _PATIENCE_SECONDS:
+                self._frozen_since.pop(rank, None)
+            elif now - self._frozen_since.setdefault(rank, now) > _PATIENCE_SECONDS:
                 process.kill()
 
     def _ending(self, rank: int) -> str:
+        if time.monotonic() - self._frozen_since.get(rank, time.monotonic()) > _PATIENCE_SECONDS:
+            return f"Rank {rank} stopped answering: it was frozen, and has been killed."
         with suppress(subprocess.TimeoutExpired):
-            if self._nodes is None:
+            if rank < len(self._processes):
                 status = self._processes[rank].wait(1)
                 how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
                 return f"Rank {rank} {how}."
-        return f"Rank {rank} has ended, or can no longer be reached."
+        return super()._ending(rank)
+
+
+class JoinedRanks(Ranks):
+    """Those that torchrun has started. This process is the first, and does that rank's work on a thread."""
+
+    are_all_ours = False
+
+    def __init__(self) -> None:
+        super().__init__(int(os.environ["WORLD_SIZE"]))
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def close(self, are_leaving: bool) -> None:
+        if self._thread is not None:
+            self._thread.join(_PATIENCE_SECONDS)
+            if self._thread.is_alive():  # Python cannot end in order around a thread that is within torch.
+                atexit.register(os._exit, 1)
+                return
+        super().close(are_leaving)
+
+    def _invite(self) -> socket.socket:
+        invitation: dict[str, Any] = {"key": self._key.hex()}
+        if str(self.count) in ("1", os.environ.get("LOCAL_WORLD_SIZE")):
+            listener, invitation["address"], _ = self._listen_in_a_folder()
+        else:
+            listener = _listen_for_nodes(os.environ["MASTER_ADDR"])
+            invitation["address"] = os.environ["MASTER_ADDR"], listener.getsockname()[1]
+        self._thread = threading.Thread(target=self._work, args=(invitation,), name="dit-wrapper rank", daemon=True)
+        self._thread.start()
+        return listener
+
+    def _work(self, invitation: dict[str, Any]) -> None:
+        try:
+            import_quietly("pool.worker").work(invitation)
+        except Exception as error:
+            self._error = error
+
+    def _check_starting(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+
+def _listen_for_nodes(master_addr: str, port: int = 0) -> socket.socket:
+    """A host's own name often leads to loopback on that host, so only an address that says loopback is kept to."""
+    family = socket.AF_INET6 if ":" in master_addr else socket.AF_INET
+    try:
+        return socket.create_server((master_addr if is_loopback(master_addr) else "", port), family=family)
+    except OSError as error:
+        raise UsageError(f"{error.strerror}. Give another --master_port.") from None

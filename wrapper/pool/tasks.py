@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..errors import ArgumentTypeError, RankError
+from ..errors import ArgumentTypeError, RankError, RankTraceback
 from . import wire
 
 
@@ -21,16 +21,13 @@ class Failure(NamedTuple):
     is_in_step: bool  # whether the rank can take another task
 
 
-class RankTraceback(Exception):
-    """The cause of an error that comes from a rank, so that Python shows where it was raised there."""
-
-
 @dataclass(eq=False)
 class Task:
     """Its future and `on_event` are called on the dispatcher's thread, and must not keep it waiting."""
 
     message: wire.Parts
-    is_for_all: bool = False  # or for one replica. A task for all is repeated after a restart.
+    is_for_all: bool = False  # or for one replica
+    is_lasting: bool = False  # One for all that changes the ranks is repeated after a restart.
     on_event: Callable[[Any], None] = lambda _: None
     future: Future[Any] = field(default_factory=Future)
     is_cancelled: bool = False

@@ -1,11 +1,17 @@
-"""The messages between a pool and its ranks."""
+"""The messages between a pool and its ranks, over multiprocessing's framed and authenticated connections."""
 
 import enum
 import io
+import itertools
+import os
 import pickle
 import socket
 import struct
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import cloudpickle
@@ -14,46 +20,99 @@ import torch
 from torch import Tensor
 
 Parts = Sequence[Any]  # a pickle, and the large buffers that it refers to
-_HEADER = struct.Struct("!BI")  # the kind, and the number of parts
+
+LOST = (OSError, EOFError)  # what a channel raises when its other end has gone
+_PIECE_BYTES = 1 << 20  # On one machine, a message of more than this goes through shared memory.
+_ALIGNMENT = 64
+_WRITERS = 4
 
 
 class Kind(enum.IntEnum):
     TASK = enum.auto()
     CANCEL = enum.auto()
-    STOP = enum.auto()
-    FREE = enum.auto()  # what was lent
-    SEND = enum.auto()  # it instead
-    EVENT = enum.auto()  # From here on, they come from a rank.
+    STOP = enum.auto()  # with the reason, if it is an error
+    HELLO = enum.auto()  # From here on, they come from a rank.
+    EVENT = enum.auto()
     RESULT = enum.auto()
-    LOAN = enum.auto()  # of a result
     FAILURE = enum.auto()
 
 
-class Closed(ConnectionError):
-    """The other end has gone between two writes."""
+class Channel:
+    """Nothing is unpickled before both ends have shown that they know the key."""
+
+    def __init__(self, connected: socket.socket, key: bytes, is_host: bool, patience: int = 0) -> None:
+        """`patience` is the seconds for which a read or a write may stall, and 0 is for ever."""
+        connected.setblocking(True)
+        self._is_local = connected.family == socket.AF_UNIX
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", patience, 0))
+        if not self._is_local:
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self._connection = Connection(connected.detach())
+        for step in (deliver_challenge, answer_challenge)[:: 1 if is_host else -1]:
+            step(self._connection, key)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def hang_up(self) -> None:
+        """Have the next read fail, at both ends."""
+        with suppress(OSError), socket.socket(fileno=os.dup(self.fileno())) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
+
+    def send(self, kind: Kind, parts: Parts = ()) -> None:
+        sizes = [len(part) for part in parts]
+        self._connection.send((int(kind), sizes))
+        if self._is_local and sum(sizes) > _PIECE_BYTES:
+            return self._share(parts, _offsets(sizes))
+        for part in parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                self._connection.send_bytes(part[start : start + _PIECE_BYTES])
+
+    def receive(self) -> tuple[Kind, Parts]:
+        """The parts lie where their arrays will stay."""
+        kind, sizes = self._connection.recv()
+        if self._is_local and sum(sizes) > _PIECE_BYTES:
+            return Kind(kind), self._map(sizes, _offsets(sizes))
+        parts = [np.empty(size, np.uint8).data for size in sizes]
+        for part in parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                self._connection.recv_bytes_into(part, start)
+        return Kind(kind), parts
+
+    def _share(self, parts: Parts, offsets: list[int]) -> None:
+        """A memfd needs no room in /dev/shm, and goes with its last holder, however that ends."""
+        step = 32 * _PIECE_BYTES
+        pieces = [
+            (part[start : start + step], offset + start)
+            for part, offset in zip(parts, offsets, strict=False)
+            for start in range(0, len(part), step)
+        ]
+        with open(os.memfd_create("dit-wrapper"), "r+b") as file, ThreadPoolExecutor(_WRITERS) as threads:
+            file.truncate(offsets[-1])
+            memory = _mapped(file.fileno(), offsets[-1], shared=True)
+            # One core cannot fill the memory's bandwidth.
+            list(threads.map(lambda piece: np.copyto(memory[piece[1] :][: len(piece[0])], piece[0]), pieces))
+            send_handle(self._connection, file.fileno(), 0)
+
+    def _map(self, sizes: list[int], offsets: list[int]) -> Parts:
+        with open(recv_handle(self._connection), "rb") as file:
+            memory = _mapped(file.fileno(), offsets[-1], shared=False)
+        return [memory[offset : offset + size].data for offset, size in zip(offsets, sizes, strict=False)]
 
 
-def send(connection: socket.socket, kind: Kind, parts: Parts = ()) -> None:
-    sizes = struct.pack(f"!{len(parts)}Q", *map(len, parts))
-    connection.sendall(_HEADER.pack(kind, len(parts)) + sizes)
-    for part in parts:
-        connection.sendall(part)
+def _offsets(sizes: list[int]) -> list[int]:
+    """Where each part starts in shared memory, and where the last one ends."""
+    return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
 
-def receive(connection: socket.socket) -> tuple[Kind, Parts]:
-    """Raises ConnectionError when the other end has gone."""
-    kind, count = _HEADER.unpack(read(connection, _HEADER.size))
-    return Kind(kind), [read(connection, size) for size in struct.unpack(f"!{count}Q", read(connection, 8 * count))]
-
-
-def read(connection: socket.socket, size: int) -> memoryview:
-    """Straight into the memory in which an array will stay."""
-    whole = rest = np.empty(size, np.uint8).data
-    while len(rest):
-        if not (count := connection.recv_into(rest)):
-            raise Closed("The connection was closed.")
-        rest = rest[count:]
-    return whole
+def _mapped(descriptor: int, size: int, shared: bool) -> np.ndarray:
+    """Python's own mmap would hold a descriptor for as long as the caller keeps the result."""
+    return torch.from_file(f"/proc/self/fd/{descriptor}", shared, size, dtype=torch.uint8, device="cpu").numpy()
 
 
 def pack(value: object, *, copy: bool = False) -> Parts:

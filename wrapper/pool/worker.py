@@ -17,9 +17,21 @@ from ..distributed.mesh import current_mesh, is_initialized
 from ..distributed.world import World, initialize, meet_in_file, meeting_store, shutdown
 from ..errors import RankError
 from ..runtime.watching import Step
-from . import loans, wire
+from . import wire
 from .tasks import Failure, Progress
-from .wire import Kind
+from .wire import Channel, Kind
+
+_INVITATION_KEY = "dit-wrapper/pool"
+
+
+def work(invitation: dict[str, Any] | None = None) -> None:
+    """Be a rank of a pool until it ends. Only the first rank needs the invitation, unless they meet in a folder.
+
+    Raises:
+        RankError: The pool has ended with an error.
+    """
+    rank = int(os.environ["RANK"])
+    Worker(_connect(invitation, rank), rank).serve()
 
 
 class _Cancelled(BaseException):
@@ -32,12 +44,11 @@ class Worker:
     world: World
     subject: Any  # what the first task has loaded, such as a pipeline
 
-    def __init__(self, invitation: dict[str, Any] | None) -> None:
-        self._rank = int(os.environ["RANK"])
-        self._connection = _connect(invitation, self._rank)
+    def __init__(self, channel: Channel, rank: int) -> None:
+        self._channel, self._rank = channel, rank
         self._tasks: queue.SimpleQueue[tuple[wire.Parts, threading.Event] | None] = queue.SimpleQueue()
         self._cancelled = threading.Event()
-        self._lent: wire.Parts = ()
+        self._reason_to_stop = ""
         threading.Thread(target=self._listen, daemon=True).start()
 
     def initialize(self, settings: dict[str, Any]) -> None:
@@ -46,7 +57,7 @@ class Worker:
     def tell(self, event: object) -> None:
         """Hand something to the task's caller while it runs. Only a replica's first rank is heard."""
         if self.world.should_save:
-            wire.send(self._connection, Kind.EVENT, wire.pack(event))
+            self._send(Kind.EVENT, wire.pack(event))
 
     def after_step(self, step: Step) -> None:
         """A watcher. A cancellation reaches each rank at another moment, and all must stop at the same step."""
@@ -61,11 +72,16 @@ class Worker:
             if kind is Kind.FAILURE:  # Its frames held tensors. After running out of memory, that room is needed.
                 gc.collect()
                 torch.cuda.empty_cache()
-            elif sum(map(len, answer)) > loans.LEAST_BYTES:
-                self._lent, kind, answer = answer, Kind.LOAN, loans.lend(answer)
-            wire.send(self._connection, kind, answer)
+            self._send(kind, answer)
             del task, parts, answer
         shutdown()
+        self._channel.close()
+        if self._reason_to_stop:
+            raise RankError(self._reason_to_stop)
+
+    def _send(self, kind: Kind, parts: wire.Parts) -> None:
+        with suppress(ConnectionError):  # The pool has gone, and `_listen` knows what that means.
+            self._channel.send(kind, parts)
 
     def _run(self, parts: wire.Parts) -> tuple[Kind, wire.Parts]:
         mesh = current_mesh() if is_initialized() else None
@@ -83,36 +99,35 @@ class Worker:
         cancelled = threading.Event()
         while True:
             try:
-                kind, parts = wire.receive(self._connection)
-            except OSError:
+                kind, parts = self._channel.receive()
+            except wire.LOST:
                 os._exit(1)  # The pool has gone, and may be on another node.
             if kind is Kind.STOP:
+                self._reason_to_stop = bytes(parts[0]).decode()
                 return self._tasks.put(None)
             if kind is Kind.TASK:
                 self._tasks.put((parts, cancelled := threading.Event()))
-            elif kind is Kind.CANCEL:
-                cancelled.set()
             else:
-                if kind is Kind.SEND:
-                    wire.send(self._connection, Kind.RESULT, self._lent)
-                self._lent = ()
+                cancelled.set()
 
 
-def _connect(invitation: dict[str, Any] | None, rank: int) -> socket.socket:
+def _connect(invitation: dict[str, Any] | None, rank: int) -> Channel:
     if invitation is not None and "folder" in invitation:
         meet_in_file(os.path.join(invitation["folder"], "store"))
-        connection = socket.socket(socket.AF_UNIX)
-        connection.connect(invitation["address"])
-    else:  # Only the first node has been told where the pool is.
+    elif os.environ["WORLD_SIZE"] != "1":
         store = meeting_store()
         if rank == 0:
-            store.set("dit-wrapper/pool", json.dumps(invitation))
-        invitation = json.loads(store.get("dit-wrapper/pool"))
-        connection = socket.create_connection(tuple(invitation["address"]))
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.sendall(bytes.fromhex(invitation["token"]) + rank.to_bytes(4, "big"))
-    return connection
+            store.set(_INVITATION_KEY, json.dumps(invitation))
+        invitation = json.loads(store.get(_INVITATION_KEY))
+    assert invitation is not None
+    if isinstance(address := invitation["address"], str):
+        connected = socket.socket(socket.AF_UNIX)
+        connected.connect(address)
+    else:
+        connected = socket.create_connection(tuple(address))
+    channel = Channel(connected, bytes.fromhex(invitation["key"]), is_host=False)
+    channel.send(Kind.HELLO, wire.pack(rank))
+    return channel
 
 
 def _card_works() -> bool:

@@ -8,11 +8,11 @@ from torch import nn
 from ..distributed.layout import Options
 from ..distributed.mesh import current_mesh
 from ..errors import UnsupportedError, UsageError
-from ..models.refused import REASONS
 from ..plans.from_diffusers import plan_from_diffusers
 from ..plans.language import Plan
 from ..plans.registry import registered_plan
 from ..plans.validation import validate_plan
+from ..refused import REASONS
 from ..reports import note_fallback
 from .adapter import controlnets_of, denoisers_of, required_denoisers
 from .call import plans_of

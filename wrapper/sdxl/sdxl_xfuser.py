@@ -13,9 +13,9 @@ from ..compat import function_modes, tree_leaves, tree_map_only
 from ..distributed.collectives import all_gather
 from ..distributed.layout import Layout
 from ..errors import UnsupportedError, UsageError
-from ..models.refused import PAG_PROCESSORS
 from ..plans.language import LOCAL, Arguments, Batched, Plan
 from ..plans.registry import offer_plan
+from ..refused import PAG_PROCESSORS
 from ..reports import note_fallback
 from ..runtime.division import divide, set_options
 from ..runtime.features import setup_of

@@ -1,6 +1,5 @@
 """The routes, and who may use them."""
 
-import ipaddress
 import secrets
 import time
 from typing import Any
@@ -13,34 +12,40 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from ..processes import is_loopback
 from .images import image_routes
 from .metrics import Counting, registry_for
-from .refusals import Refusal, invalid
+from .refusals import Refusal, invalid, unexpected
 from .service import Service
-from .shelf import Shelf
+from .video_store import VideoStore
 from .videos import video_routes
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def create_app(service: Service, store: VideoStore) -> FastAPI:
+    config, registry = service.config, registry_for(service)
 
+    async def check_site(request: Request) -> None:
+        """Any page that the user opens can make the browser post a form here, and the browser says whose page it is.
 
-def create_app(service: Service, shelf: Shelf, api_key: str | None) -> FastAPI:
-    app, registry = FastAPI(openapi_url=None), registry_for(service)
+        A page can also have its own name lead here. The browser then takes us for that site, and asks for that host.
+        """
+        if config.api_key or config.no_api_key:
+            return
+        if not _names_this_machine(request.headers.get("origin", "//localhost")):
+            raise Refusal(403, "Pages from other sites need the server to have an --api_key.", "forbidden_origin")
+        if not _names_this_machine(f"//{request.headers.get('host', 'localhost')}"):
+            message = "With no --api_key, this server answers only as localhost or 127.0.0.1."
+            raise Refusal(403, message, "forbidden_host")
+
+    async def check_key(request: Request) -> None:
+        given = request.headers.get("authorization", "").partition(" ")[2]
+        if config.api_key and not secrets.compare_digest(given.encode("latin-1"), config.api_key.encode()):
+            raise Refusal(401, "Send the server's key as `Authorization: Bearer KEY`.", "invalid_api_key")
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_site)])
     app.add_middleware(Counting, registry=registry)
     for kind in (Refusal, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openais_form)
-
-    async def check_caller(request: Request) -> None:
-        if api_key:
-            given = request.headers.get("authorization", "").partition(" ")[2]
-            if not secrets.compare_digest(given.encode("latin-1"), api_key.encode()):
-                raise Refusal(401, "Send the server's key as `Authorization: Bearer KEY`.", "invalid_api_key")
-        elif not (service.options.no_api_key or _is_from_this_machine(request)):
-            raise Refusal(403, "Pages from other sites need the server to have an --api_key.", "forbidden_origin")
 
     @app.get("/health")
     async def health() -> Response:
@@ -50,29 +55,35 @@ def create_app(service: Service, shelf: Shelf, api_key: str | None) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    for router in (image_routes(service), video_routes(service, shelf), _model_routes(service.options.model)):
-        app.include_router(router, dependencies=[Depends(check_caller)])
+    for router in (image_routes(service), video_routes(service, store), _model_routes(service)):
+        app.include_router(router, dependencies=[Depends(check_key)])
     return app
 
 
-def _is_from_this_machine(request: Request) -> bool:
-    """Any page that the user opens can make the browser post a form here. The browser then says whose page it is."""
-    return is_loopback(urlsplit(request.headers.get("origin", "//localhost")).hostname or "")
+def _names_this_machine(address: str) -> bool:
+    try:
+        return is_loopback(urlsplit(address).hostname or "")
+    except ValueError:
+        return False
 
 
-def _model_routes(name: str) -> APIRouter:
-    router = APIRouter(prefix="/v1/models")
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "dit-wrapper"}
+def _model_routes(service: Service) -> APIRouter:
+    """Each named LoRA counts as a model, since many clients can choose nothing else."""
+    router, shared = (
+        APIRouter(prefix="/v1/models"),
+        {"object": "model", "created": int(time.time()), "owned_by": "dit-wrapper"},
+    )
+    models = {name: {"id": name, **shared} for name in (service.names.model, *service.config.named_loras)}
 
     @router.get("")
     async def list_all() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": list(models.values())}
 
     @router.get("/{asked:path}")
     async def retrieve(asked: str) -> dict[str, Any]:
-        if asked != name:
-            raise Refusal(404, f"This server has only {name}.", "model_not_found", "model")
-        return model
+        if asked not in models:
+            raise Refusal(404, f"This server has only {', '.join(models)}.", "model_not_found", "model")
+        return models[asked]
 
     return router
 
@@ -87,4 +98,4 @@ async def _in_openais_form(request: Request, error: Exception) -> Response:
         return Refusal(error.status_code, f"{error.detail}.", "invalid_request").response()
     if isinstance(error, ClientDisconnect):
         return Refusal(499, "The client has left.", "cancelled").response()
-    return Refusal(500, f"{type(error).__name__}: {error}", "server_error").response()
+    return unexpected(error).response()

@@ -3,16 +3,18 @@
 import asyncio
 import base64
 import json
+import math
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.types import Message
 
-from ..cli.limits import LARGEST_SEED
+from ..engine.declarations import declarations_of
+from ..engine.request import NUMBERS, SEED, Settings
 from ..errors import UsageError
 from .refusals import Refusal, invalid
 
@@ -23,7 +25,7 @@ MOST_RESULTS = 10
 _UPLOAD_SECONDS = 120
 # OpenAI's, which ask for nothing that a diffusers pipeline has.
 _IGNORED = frozenset(
-    {"model", "quality", "style", "moderation", "user", "safety_identifier", "complexity", "input_fidelity", "store"}
+    {"quality", "style", "moderation", "user", "safety_identifier", "complexity", "input_fidelity", "store"}
 )
 
 _Fields = TypeVar("_Fields", bound="Fields")
@@ -60,23 +62,29 @@ class Lora(BaseModel):
     scale: float = 1.0
 
 
-class Fields(BaseModel):
+def _numbers(for_videos: bool) -> dict[str, Any]:
+    """A field for each of the settings that is a number, with its declared type and limits."""
+    return {
+        name: (limit.kind | None, Field(None, ge=limit.least, le=limit.most if limit.most < math.inf else None))
+        for name, limit in NUMBERS.items()
+        if declarations_of(Settings)[name].is_for_videos == for_videos
+    }
+
+
+_Numbers: Any = create_model("Numbers", **_numbers(for_videos=False))
+_VideoNumbers: Any = create_model("VideoNumbers", **_numbers(for_videos=True))
+
+
+class Fields(_Numbers):
     """An unknown one is refused, since a misspelt one would give another picture without a word."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     prompt: _Text
     negative_prompt: _Text | None = None
+    model: Annotated[str, BeforeValidator(str)] = ""  # Any that is not a LoRA's name means the one that is loaded.
     size: str = Field("auto", pattern=r"^(auto|[0-9]{1,9}x[0-9]{1,9})$")
-    seed: int | None = Field(None, ge=0, le=LARGEST_SEED - MOST_RESULTS)
-    height: int | None = None
-    width: int | None = None
-    num_inference_steps: int | None = None
-    max_sequence_length: int | None = Field(None, le=2048)
-    guidance_scale: float | None = None
-    guidance_scale_2: float | None = None
-    true_cfg_scale: float | None = None
-    flow_shift: float | None = None
-    strength: float | None = None
+    seed: int | None = Field(None, ge=0, le=int(SEED.most) - MOST_RESULTS)
+    truncate_prompts: bool = False
     lora: Annotated[list[Annotated[Lora, BeforeValidator(_named)]], BeforeValidator(_listed)] | None = None
 
     def files(self) -> dict[str, list[bytes]]:
@@ -88,7 +96,7 @@ class ImageFields(Fields):
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100)
-    background: Literal["auto", "opaque"] = "auto"
+    background: Literal["auto", "opaque", "transparent"] = "auto"
     stream: bool = False
     partial_images: int = Field(0, ge=0, le=3)
 
@@ -101,10 +109,8 @@ class EditFields(ImageFields):
         return {"image": self.image} | ({} if self.mask is None else {"mask_image": [self.mask]})
 
 
-class VideoFields(Fields):
+class VideoFields(Fields, _VideoNumbers):
     seconds: float | None = Field(None, gt=0, le=3600)
-    num_frames: int | None = None
-    fps: int | None = None
     input_reference: _File | None = None
 
     def files(self) -> dict[str, list[bytes]]:

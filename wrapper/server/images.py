@@ -5,19 +5,17 @@ import base64
 import json
 import time
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from ..engine import request as engine
+from ..results.result import Result
 from .fields import EditFields, ImageFields, read_fields
 from .refusals import Refusal
+from .requests import requests_for
 from .service import Service, first_of
-
-if TYPE_CHECKING:
-    from ..cli.media import Result
-    from .engine import Engine
-    from .orders import Order
 
 # Clients insist on it, but nothing here is counted in tokens.
 _USAGE = {
@@ -31,30 +29,30 @@ def image_routes(service: Service) -> APIRouter:
 
     @router.post("/generations")
     async def generate(request: Request) -> Response:
-        return await _ImageRequest(request, ImageFields, "image_generation").answer(service)
+        return await _Answer(service, request, ImageFields, "image_generation").start()
 
     @router.post("/edits")
     async def edit(request: Request) -> Response:
-        return await _ImageRequest(request, EditFields, "image_edit").answer(service)
+        return await _Answer(service, request, EditFields, "image_edit").start()
 
     return router
 
 
-class _ImageRequest:
-    def __init__(self, request: Request, kind: type[ImageFields], topic: str) -> None:
-        self.request, self.kind, self.topic = request, kind, topic
+class _Answer:
+    def __init__(self, service: Service, request: Request, kind: type[ImageFields], topic: str) -> None:
+        self.service, self.request, self.kind, self.topic = service, request, kind, topic
         self.response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
         self.events: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
 
-    async def answer(self, service: Service) -> Response:
-        return await first_of(self.response, service.admit(self._work))
+    async def start(self) -> Response:
+        return await first_of(self.response, self.service.admit(self._work))
 
-    async def _work(self, engine: "Engine") -> None:
+    async def _work(self) -> None:
         fields = await read_fields(self.request, self.kind)
-        orders = await engine.orders(fields, fields.n)
+        requests = await asyncio.to_thread(requests_for, fields, fields.n, self.service)
         if fields.stream:
             self.response.set_result(StreamingResponse(self._stream(), media_type="text/event-stream"))
-        making = [asyncio.create_task(self._make(engine, fields, order)) for order in orders]
+        making = [asyncio.create_task(self._make(fields, request)) for request in requests]
         everything: asyncio.Future[Any] = asyncio.gather(*making)
         leaving = asyncio.create_task(self._until_the_client_leaves())
         try:
@@ -74,22 +72,27 @@ class _ImageRequest:
                 task.cancel()
             await asyncio.gather(everything, return_exceptions=True)
 
-    async def _make(self, engine: "Engine", fields: ImageFields, order: "Order") -> dict[str, Any]:
-        async def described(result: "Result", record: dict[str, Any]) -> dict[str, Any]:
-            content = await engine.encode(result, record, fields.output_format, fields.output_compression)
+    async def _make(self, fields: ImageFields, request: engine.Request) -> dict[str, Any]:
+        async def described(result: Result, recorded: engine.Request | None) -> dict[str, Any]:
+            content = await self.service.encode(result, recorded, fields.output_format, fields.output_compression)
+            has_alpha = result.pixels.shape[-1] == 4 and fields.output_format != "jpeg"
             return {
                 "b64_json": base64.b64encode(content).decode(),
-                "seed": order.prompt.seed,
+                "seed": request.seed,
                 "size": f"{result.pixels.shape[1]}x{result.pixels.shape[0]}",
                 "created_at": int(time.time()),
-                **{"quality": "auto", "background": "opaque", "output_format": fields.output_format},
+                **{
+                    "quality": "auto",
+                    "background": "transparent" if has_alpha else "opaque",
+                    "output_format": fields.output_format,
+                },
             }
 
         async def send_previews() -> None:
             index = 0
             while (result := await previews.get()) is not None:
                 event = {"type": f"{self.topic}.partial_image", "partial_image_index": index}
-                self.events.put_nowait(event | await described(result, {}))
+                self.events.put_nowait(event | await described(result, None))
                 index += 1
 
         def on_event(event: Any) -> None:
@@ -99,11 +102,11 @@ class _ImageRequest:
         previews: asyncio.Queue[Result | None] = asyncio.Queue()
         sending = asyncio.create_task(send_previews())
         try:
-            result = await engine.make(order, on_event, fields.partial_images * fields.stream)
+            result = await self.service.make(request, on_event, fields.partial_images * fields.stream)
         finally:
             previews.put_nowait(None)
         await sending
-        picture = await described(result, order.record)
+        picture = await described(result, request)
         self.events.put_nowait({"type": f"{self.topic}.completed", **picture, "usage": _USAGE})
         return picture
 

@@ -2,22 +2,17 @@
 
 import asyncio
 import socket
-from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import uvicorn
 
-from ..cli.screen import say
 from ..errors import UsageError
+from ..screen import say
 from .app import create_app
+from .config import ServerConfig
 from .service import Service
-from .shelf import Shelf
-
-if TYPE_CHECKING:
-    from .engine import Engine
+from .video_store import VideoStore
 
 _LAST_ANSWERS_SECONDS = 10  # for clients that are still reading when all work is done
 
@@ -32,23 +27,25 @@ class _Server(uvicorn.Server):
         self.service.is_draining = True
 
 
-async def serve(options: Namespace, api_key: str | None, start_engine: Callable[[], "Engine"]) -> None:
-    service = Service(options)
-    shelf = Shelf(Path(options.output_directory, "videos"), options.keep_videos)
+async def serve(service: Service, output_directory: Path) -> None:
+    listener = _listener(service.config)
+    store = VideoStore(output_directory / "videos", service.config.keep_videos)
     config = uvicorn.Config(
-        create_app(service, shelf, api_key),
-        log_level="info" if options.verbose else "warning",
+        create_app(service, store),
+        log_level="info" if service.engine_config.verbose else "warning",
         lifespan="off",
         timeout_graceful_shutdown=_LAST_ANSWERS_SECONDS,
     )
     server = _Server(config)
     server.service = service
-    answering = asyncio.create_task(server.serve([_listener(options)]))
-    starting = asyncio.ensure_future(asyncio.to_thread(start_engine))
+    answering = asyncio.create_task(server.serve([listener]))
+    starting = asyncio.ensure_future(asyncio.to_thread(service.start))
     keeping = asyncio.create_task(_keep(service, starting))
     try:
-        while not (answering.done() or keeping.done() or (service.is_draining and not service.jobs)):
-            shelf.remove_expired()
+        while not (answering.done() or keeping.done()):
+            if service.is_draining and not (service.jobs or store.expects_a_client()):
+                break
+            store.remove_expired()
             await asyncio.wait([answering, keeping], timeout=0.5, return_when=asyncio.FIRST_COMPLETED)
         if keeping.done():
             keeping.result()
@@ -57,22 +54,22 @@ async def serve(options: Namespace, api_key: str | None, start_engine: Callable[
         for task in (keeping, *service.jobs):
             task.cancel()
         await answering
-        (await starting).pool.close()
+        await starting
+        service.engine.close()
 
 
-async def _keep(service: Service, starting: asyncio.Future["Engine"]) -> None:
+async def _keep(service: Service, starting: asyncio.Future[None]) -> None:
     """It ends only with the error of a first start that has failed."""
-    engine = await asyncio.shield(starting)
-    await engine.loaded()
-    service.engine = engine
-    host = f"[{service.options.host}]" if ":" in service.options.host else service.options.host
-    say(f"Ready at http://{host}:{service.options.port}/v1")
-    await engine.keep_trying()
+    await asyncio.shield(starting)
+    await asyncio.to_thread(service.load)
+    host = f"[{service.config.host}]" if ":" in service.config.host else service.config.host
+    say(f"Ready at http://{host}:{service.config.port}/v1")
+    await service.keep_trying()
 
 
-def _listener(options: Namespace) -> socket.socket:
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+def _listener(config: ServerConfig) -> socket.socket:
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        return socket.create_server((options.host, options.port), family=family)
+        return socket.create_server((config.host, config.port), family=family)
     except OSError as error:
         raise UsageError(f"{error.strerror}. Give another --port or --host.") from None

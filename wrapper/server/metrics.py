@@ -17,7 +17,7 @@ def registry_for(service: Service) -> CollectorRegistry:
     gauges: dict[str, tuple[str, Callable[[], float]]] = {
         "ready": ("1 while the ranks can work", lambda: service.status == "ready"),
         "requests_in_progress": ("Those that wait or run", lambda: len(service.jobs)),
-        "rank_restarts": ("Since the server started", lambda: service.engine.pool.restarts if service.engine else 0),
+        "rank_restarts": ("Since the server started", lambda: service.has_loaded and service.engine.restarts),
     }
     for name, (meaning, read) in gauges.items():
         Gauge(f"dit_wrapper_{name}", meaning, registry=registry).set_function(read)

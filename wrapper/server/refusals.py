@@ -25,3 +25,8 @@ class Refusal(Exception):
 
 def invalid(message: str, param: str | None = None) -> Refusal:
     return Refusal(400, message, "invalid_value", param)
+
+
+def unexpected(error: Exception) -> Refusal:
+    """Its own words are for the operator. They may say anything of this machine."""
+    return Refusal(500, f"The server has failed with {type(error).__name__}. Its log has the cause.", "server_error")

@@ -1,44 +1,130 @@
-"""The server's state: whether it can take a request, and how many it has. Nothing here needs torch."""
+"""The server's state, and the engine as the event loop sees it. Importing this needs no torch."""
 
 import asyncio
-from argparse import Namespace
-from collections.abc import Callable, Coroutine
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .refusals import Refusal
+from ..engine.config import EngineConfig
+from ..engine.request import NUMBERS, Request
+from ..engine.starting import start_engine
+from ..errors import RankError, StateError, is_out_of_memory
+from ..results.result import Result, encode
+from .config import ServerConfig
+from .public_names import PublicNames
+from .refusals import Refusal, invalid
 
 if TYPE_CHECKING:
-    from .engine import Engine
+    from ..engine.engine import Engine
 
 _Value = TypeVar("_Value")
 _RETRY_SECONDS = 5
+_logger = logging.getLogger("wrapper")
 
 
 class Service:
-    def __init__(self, options: Namespace) -> None:
-        self.options = options
-        self.engine: Engine | None = None  # until the ranks have loaded for the first time
-        self.is_draining = False
+    engine: "Engine"  # from `start` on
+
+    def __init__(
+        self,
+        config: ServerConfig,
+        engine_config: EngineConfig,
+        flags: Request,
+        seed: int | None,
+        notices: Sequence[str],
+    ) -> None:
+        """`flags` is the request that the command's flags describe. With no `seed`, one is drawn for each request."""
+        self.config, self.flags, self.seed, self._notices = config, flags, seed, notices
+        numbers = {name: getattr(flags.settings, name) for name in NUMBERS}
+        defaults = {**numbers, "negative_prompt": flags.negative_prompt}.items()
+        self.engine_config = replace(
+            engine_config, own_defaults={name: item for name, item in defaults if item is not None}
+        )
+        self.names = PublicNames(engine_config, [*flags.settings.lora, *config.all_loras], flags.settings.inputs)
+        self.has_loaded = self.is_draining = False
         self.jobs: set[asyncio.Task[Any]] = set()  # one for each request that is being read, waiting or running
 
     @property
     def status(self) -> str:
         if self.is_draining:
             return "draining"
-        if self.engine is None:
+        if not self.has_loaded:
             return "loading"
-        return "ready" if self.engine.pool.is_ready else "restarting"
+        return "ready" if self.engine.is_ready else "restarting"
 
-    def admit(self, work: Callable[["Engine"], Coroutine[Any, Any, _Value]]) -> asyncio.Task[_Value]:
+    def start(self) -> None:
+        """On a thread. Afterwards the engine must be closed."""
+        self.engine = start_engine(self.engine_config, may_restart=True)
+
+    def load(self) -> None:
+        """On a thread. Closing the engine ends it."""
+        engine, loras = self.engine, self.config.all_loras
+        notices = engine.check([self.flags._replace(prompt="a")])  # With a text, it also loads the tokenizers.
+        for each in self.config.named_loras.values():
+            engine.check([self.flags._replace(settings=replace(self.flags.settings, lora=each, lora_scale=()))])
+        engine.choose_layout(self.flags, 1, [*self._notices, *notices])
+        engine.recipe(replace(self.flags.settings, lora=(*self.flags.settings.lora, *loras), lora_scale=()))
+        engine.load(self.flags.settings, loras)
+        self.has_loaded = True
+
+    async def keep_trying(self) -> None:
+        """After a restart has failed, the engine waits for a task. An unhealthy server would be sent none."""
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            if not self.engine.is_ready:
+                try:
+                    await asyncio.wrap_future(self.engine.when_ready())
+                except Exception as error:
+                    _logger.warning("The ranks could not start: %s", error)
+
+    def admit(self, work: Callable[[], Coroutine[Any, Any, _Value]]) -> asyncio.Task[_Value]:
         """A request has its place before its body is read, so that memory is bounded too."""
-        if self.engine is None or self.is_draining:
+        if not self.has_loaded or self.is_draining:
             raise Refusal(503, f"The server is {self.status}.", self.status, retry_after=_RETRY_SECONDS)
-        if len(self.jobs) >= self.options.max_queue + self.engine.degrees.data_parallel_degree:
+        if len(self.jobs) >= self.config.max_queue + self.engine.degrees.data_parallel_degree:
             raise Refusal(429, "The queue is full. Try again later.", "queue_full", retry_after=_RETRY_SECONDS)
-        job = asyncio.create_task(work(self.engine))
+        job = asyncio.create_task(work())
         self.jobs.add(job)
         job.add_done_callback(self.jobs.discard)
         return job
+
+    async def make(self, request: Request, on_event: Callable[[Any], None], previews: int = 0) -> Result:
+        """Cancelling it stops the ranks at their next step. `on_event` gets each step and preview, on this loop."""
+        loop = asyncio.get_running_loop()
+
+        def hand_over(event: object) -> None:
+            with suppress(RuntimeError):  # The loop has ended.
+                loop.call_soon_threadsafe(on_event, event)
+
+        task = self.engine.submit([request], hand_over, previews)
+        try:
+            return (await asyncio.wrap_future(task.future))[0]
+        except Exception as error:
+            raise self._refusal_for(error) from None
+        finally:
+            self.engine.cancel(task)
+
+    async def encode(self, result: Result, request: Request | None, kind: str = "png", quality: int = 100) -> bytes:
+        """With the request's record, if there is one. Here, and not on a rank, which can then begin the next result."""
+
+        def encoded() -> bytes:
+            record = {} if request is None else self.names.in_record(self.engine.record(request))
+            return encode(result, record, kind, quality)[0]
+
+        return await asyncio.to_thread(encoded)
+
+    def _refusal_for(self, error: Exception) -> Refusal:
+        if is_out_of_memory(error):
+            return Refusal(
+                500, "The ranks ran out of memory. Ask for a smaller size, or fewer frames.", "out_of_memory"
+            )
+        if isinstance(error, ValueError):  # As a pipeline refuses its arguments.
+            return invalid(self.names.in_text(str(error)))
+        _logger.warning("A request has failed: %s", error, exc_info=None if isinstance(error, RankError) else error)
+        code = "rank_failed" if isinstance(error, RankError | StateError) else "generation_failed"
+        return Refusal(500, self.names.in_text(f"{type(error).__name__}: {error}"), code)
 
 
 async def first_of(news: asyncio.Future[_Value], job: asyncio.Task[Any]) -> _Value:

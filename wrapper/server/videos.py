@@ -1,35 +1,40 @@
 """Video jobs: a request is answered at once, and the client asks again until it is done."""
 
 import asyncio
+import io
+import logging
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
+from ..engine import request as engine
 from ..errors import UsageError
+from ..inputs.videos import as_shown, frames_of
 from .fields import VideoFields, read_fields
-from .refusals import Refusal, invalid
+from .refusals import Refusal, invalid, unexpected
+from .requests import requests_for
 from .service import Service, first_of
-from .shelf import Shelf, Video
+from .video_store import Video, VideoStore
 
-if TYPE_CHECKING:
-    from .engine import Engine
-    from .orders import Order
+_logger = logging.getLogger("wrapper")
 
 
-def video_routes(service: Service, shelf: Shelf) -> APIRouter:
+def video_routes(service: Service, store: VideoStore) -> APIRouter:
     router, jobs = APIRouter(prefix="/v1/videos"), dict[str, asyncio.Task[None]]()
 
     @router.post("")
     async def create(request: Request) -> Video:
-        async def work(engine: "Engine") -> None:
-            (order,) = await engine.orders(await read_fields(request, VideoFields))
-            video = shelf.add(service.options.model, order.prompt.prompt, order.size, order.seconds)
+        async def work() -> None:
+            fields = await read_fields(request, VideoFields)
+            (wanted,) = await asyncio.to_thread(requests_for, fields, 1, service)
+            model = fields.model if fields.model in service.config.named_loras else service.names.model
+            video = store.add(model, wanted.prompt, *_size_and_seconds(service, wanted))
             jobs[video["id"]] = job
             job.add_done_callback(lambda _: jobs.pop(video["id"]))
             accepted.set_result(dict(video))
-            await _make(engine, order, video, shelf)
+            await _make(service, wanted, video, store)
 
         accepted: asyncio.Future[Video] = asyncio.get_running_loop().create_future()
         job = service.admit(work)
@@ -39,7 +44,7 @@ def video_routes(service: Service, shelf: Shelf) -> APIRouter:
     async def list_all(
         after: str = "", limit: Annotated[int, Query(ge=1, le=100)] = 20, order: Literal["asc", "desc"] = "desc"
     ) -> dict[str, Any]:
-        videos = shelf.all()[:: 1 if order == "asc" else -1]
+        videos = store.all()[:: 1 if order == "asc" else -1]
         # By its name and not its place, because it may have been deleted since.
         rest = [item for item in videos if not after or (item["id"] > after if order == "asc" else item["id"] < after)]
         names = [item["id"] for item in rest[:limit]] or [None]
@@ -48,38 +53,54 @@ def video_routes(service: Service, shelf: Shelf) -> APIRouter:
 
     @router.get("/{name}")
     async def retrieve(name: str) -> Video:
-        return shelf.get(name)
+        if (video := store.get(name))["status"] == "failed":
+            store.note_fetched(video)
+        return video
 
     @router.delete("/{name}")
     async def delete(name: str) -> dict[str, Any]:
-        shelf.remove(shelf.get(name))
+        store.remove(store.get(name))
         if name in jobs:
             jobs[name].cancel()
         return {"id": name, "object": "video.deleted", "deleted": True}
 
     @router.get("/{name}/content")
     async def content(name: str, variant: Literal["video", "thumbnail"] = "video") -> Response:
-        video = shelf.get(name)
+        video = store.get(name)
         if video["status"] != "completed":
             raise invalid(f"This video's status is {video['status']}, so it has no content.", "video_id")
         if variant == "video":
-            return FileResponse(shelf.path_of(video), media_type="video/mp4")
-        if service.engine is None:
-            raise Refusal(503, "The server is loading.", "loading", retry_after=5)
-        return Response(await service.engine.thumbnail(str(shelf.path_of(video))), media_type="image/webp")
+            store.note_fetched(video)
+            return FileResponse(store.path_of(video), media_type="video/mp4")
+        return Response(await asyncio.to_thread(_thumbnail, str(store.path_of(video))), media_type="image/webp")
 
     return router
 
 
-async def _make(engine: "Engine", order: "Order", video: Video, shelf: Shelf) -> None:
+def _size_and_seconds(service: Service, request: engine.Request) -> tuple[str, float]:
+    """As far as they are known before the video is made."""
+    call = service.engine.call_for(request.settings)
+    width, height, frames = map(call.whole().get, ("width", "height", "num_frames"))
+    return f"{width}x{height}" if width and height else "auto", (frames or 0) / call.fps
+
+
+async def _make(service: Service, request: engine.Request, video: Video, store: VideoStore) -> None:
     def on_step(step: Any) -> None:
         if video["expires_at"] is None:
             video.update(status="in_progress", progress=100 * step.done // (step.total + 1))
 
     try:
-        result = await engine.make(order, on_step)
+        result = await service.make(request, on_step)
         frames, height, width = result.pixels.shape[:3]
-        shelf.complete(video, await engine.encode(result, order.record), f"{width}x{height}", frames / result.fps)
+        store.complete(video, await service.encode(result, request), f"{width}x{height}", frames / result.fps)
     except Exception as error:
+        if not isinstance(error, Refusal):
+            _logger.warning("A video has failed: %s", error)
+        refusal = error if isinstance(error, Refusal) else unexpected(error)
         with suppress(UsageError):  # With a full disk, at least this server knows.
-            shelf.fail(video, error.code if isinstance(error, Refusal) else "server_error", str(error))
+            store.fail(video, refusal.code, str(refusal))
+
+
+def _thumbnail(file: str) -> bytes:
+    as_shown(next(frames_of(file))).save(picture := io.BytesIO(), "webp", quality=80)
+    return picture.getvalue()

@@ -1,0 +1,131 @@
+"""Keeping the engine's replicas busy with a run's requests, while other commands may work in the same folder."""
+
+import json
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, Executor, wait
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..engine.request import Request
+from ..errors import RankTimeoutError, UsageError
+from ..results.folder import Folder, claiming, key
+from ..results.page import write_page
+from ..results.result import Result, encode
+from ..screen import say
+from .batch import Batch
+from .progress import Bar
+from .resuming import Ledger
+
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+
+_CALLS_FOR_A_REPLICA = 2  # One runs while the one before it is encoded and saved.
+
+
+class Making:
+    """A request is known by its place in `requests`."""
+
+    def __init__(
+        self, engine: "Engine", batch: Batch, requests: Sequence[Request], ledger: Ledger, folder: Folder
+    ) -> None:
+        self._engine, self._batch, self._requests, self._ledger, self._folder = engine, batch, requests, ledger, folder
+        self._waiting: deque[int] = deque()
+        self._taken: list[int] = []  # by another command
+        self._dealing = threading.Lock()  # Calls start in the order of their requests.
+        self._timings: dict[str, Sequence[float]] = {}  # the seconds of each call, by the result's name
+
+    def run(self, places: list[int], threads: Executor) -> None:
+        """What another command is making is left to it, unless it has died by the end."""
+        deadline = None
+        with closing(Bar(len(places))) as self._bar, self._engine.advising(self._batch.batch_size):
+            self._engine.warm_up(self._requests[places[0]], self._batch.warmup_calls)
+            while places := self._make_free(places, threads):
+                deadline = deadline or time.monotonic() + self._engine.config.timeout
+                if time.monotonic() > deadline:
+                    return say(f"Note: Another command is still at work on {len(places):,} of the results.")
+                time.sleep(0.2)
+
+    def write_timings(self) -> None:
+        if self._timings:
+            median = statistics.median(seconds for items in self._timings.values() for seconds in items)
+            summary = {"median_seconds": median, "seconds": dict(sorted(self._timings.items())), **self._engine.context}
+            path = self._folder.write_new("timings", json.dumps(summary, indent=1).encode(), ".json")
+            say(f"Made {len(self._timings):,}. The median call took {median:.2f} s; {path} has them all.")
+
+    def leave_unfinished(self) -> None:
+        with suppress(UsageError):  # The disk may be what has failed.
+            if self._timings:
+                self.write_timings()
+                write_page(self._folder)
+
+    def _make_free(self, places: list[int], threads: Executor) -> list[int]:
+        """Returns those that another command has claimed."""
+        self._waiting, self._taken, replicas = deque(places), [], self._engine.degrees.data_parallel_degree
+        workers = {threads.submit(self._work) for _ in range(_CALLS_FOR_A_REPLICA * replicas)}
+        while workers:
+            ended, workers = wait(workers, 1, FIRST_EXCEPTION)
+            for worker in ended:
+                worker.result()
+            # A replica of one rank has no partner to notice that it has stopped.
+            is_last = replicas > 1 and not self._waiting and 0 < len(workers) < replicas
+            if is_last and time.monotonic() - self._bar.last_news > self._engine.config.timeout:
+                raise RankTimeoutError("A replica has stopped. Run the same command again to make the rest.")
+        return self._taken
+
+    def _work(self) -> None:
+        while True:
+            with ExitStack() as claims:
+                with self._dealing:
+                    if not (places := self._next_call(claims)):
+                        return
+                    requests = [self._requests[place] for place in places]
+                    on_step = partial(self._bar.after_step, places[0], len(places))
+                    task = self._engine.submit(requests, on_step, iterations=self._batch.num_iterations)
+                results = task.future.result()
+                each = len(results) // len(places)
+                for number, place in enumerate(places):
+                    self._save(place, results[number * each : (number + 1) * each])
+                self._bar.after_results(places[0], len(places))
+
+    def _next_call(self, claims: ExitStack) -> list[int]:
+        """The next neighbours that can share a call, and that are still to be made. `claims` gets theirs."""
+        places: list[int] = []
+        while self._waiting and self._fits(places, self._waiting[0]):
+            place = self._waiting.popleft()
+            request = self._requests[place]
+            own = key(request.name, self._ledger.fingerprint(request))
+            with ExitStack() as claim:
+                if not claim.enter_context(claiming(self._folder.path, own)):
+                    self._taken.append(place)
+                elif self._folder.has(self._stem(place)) or own in self._folder.finished():
+                    self._bar.after_results(place, 1)
+                else:
+                    claims.enter_context(claim.pop_all())
+                    places.append(place)
+        return places
+
+    def _fits(self, places: list[int], place: int) -> bool:
+        """A list of pictures means something else to each pipeline, so a result with inputs has a call of its own."""
+        if not places:
+            return True
+        first, other = self._requests[places[0]], self._requests[place]
+        is_alike = first.settings is other.settings and (first.negative_prompt is None) == (
+            other.negative_prompt is None
+        )
+        return len(places) < self._batch.batch_size and is_alike and not first.settings.inputs
+
+    def _save(self, place: int, results: Sequence[Result]) -> None:
+        """The first of a request's results marks it as finished, so it is written last."""
+        stem, record = self._stem(place), self._engine.record(self._requests[place])
+        for number, result in reversed(list(enumerate(results))):
+            self._folder.write_new(f"{stem}.{number + 1}" if number else stem, *encode(result, record))
+        self._timings[stem] = results[0].seconds
+
+    def _stem(self, place: int) -> str:
+        request = self._requests[place]
+        return f"{request.name or f'{place + 1:06}'}-{self._ledger.fingerprint(request)}"

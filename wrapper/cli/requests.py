@@ -1,0 +1,94 @@
+"""The requests of a run: from its flags, a prompt file, and a folder of inputs."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..engine.request import SEED, Request, RequestError
+from ..errors import UsageError
+from .options import EachInput, Options
+from .sheet import NOT_TEXT, ChangedSettings, Changes, Row, Sheet, near_miss, safe_name
+
+MOST_REQUESTS = 1_000_000
+_USUAL_SEED = 42
+_SEEDS, _ALL_SEEDS = 2**63, int(SEED.most) + 1
+
+
+def read_requests(options: Options) -> tuple[list[Request], list[str]]:
+    """With the notices of the flags and of the sheet."""
+    batch, settings = options.batch, ChangedSettings(options.settings)
+    prompts = batch.prompt or [""] * (options.command == "plan" and not batch.dataset_path)
+    if bool(prompts) == bool(batch.dataset_path):
+        raise UsageError("Give either --prompt or --dataset_path.")
+    for text in (*prompts, *batch.negative_prompt):
+        if NOT_TEXT.search(text):
+            raise UsageError(f"The prompt {text!r:.60} is not UTF-8. Set the terminal to that, or use a prompt file.")
+    sheet = Sheet(batch, settings)
+    rows: Iterable[Row] = [(text, None, None, (), "", 0) for text in prompts] or sheet.rows()
+    was_collecting = gc.isenabled()
+    gc.disable()  # It would go through a million rows again and again, to find nothing.
+    try:
+        return _expand(rows, options, settings), [*options.notices, *sheet.notices]
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@contextmanager
+def naming_the_row(options: Options) -> Iterator[None]:
+    """Around the engine's checks, which know a request but not where it came from."""
+    try:
+        yield
+    except RequestError as error:
+        if (request := error.request) is None or (len(options.batch.prompt) == 1 and not options.each_input):
+            raise
+        place = f"{options.batch.dataset_path}, line {request.line}" if request.line else f"{request.prompt!r:.40}"
+        columns = (request.settings.pipeline_arguments or {}).keys() - (
+            options.settings.pipeline_arguments or {}
+        ).keys()
+        hint = ""
+        if error.setting in columns and "takes no" in str(error):
+            meant = near_miss(error.setting or "")
+            hint = f" Did you mean `{meant}`?" if meant else " It is a column: list the others in --dataset_columns."
+        raise UsageError(f"{place}: {error}{hint}") from None
+
+
+def _expand(rows: Iterable[Row], options: Options, settings: ChangedSettings) -> list[Request]:
+    """Each row, for each file of a folder, and for each of --num_images_per_prompt."""
+    batch, each_input = options.batch, options.each_input
+    negatives, copies = batch.negative_prompt or [None], batch.num_images_per_prompt
+    usual_seed = _USUAL_SEED if batch.seed is None else batch.seed
+    requests: list[Request] = []
+    repeats: dict[object, int] = {}
+    count = 0
+    for count, (text, negative, own_seed, own_changes, own_name, line) in enumerate(rows, 1):
+        if negative is None:
+            negative = negatives[(count - 1) % len(negatives)]
+        variants = (
+            _for_each_file(each_input, options, own_changes, own_name) if each_input else ((own_changes, own_name),)
+        )
+        for changes, name in variants:
+            # Not by position: adding a line or a file then changes no other result.
+            key = (text, changes) if changes else text
+            earlier = repeats.get(key, 0)
+            repeats[key] = earlier + copies
+            first, modulus = (usual_seed + earlier, _SEEDS) if own_seed is None else (own_seed, _ALL_SEEDS)
+            for seed in range(first, first + copies):
+                requests.append(tuple.__new__(Request, (text, negative, seed % modulus, settings[changes], name, line)))
+            if len(requests) > MOST_REQUESTS:
+                raise UsageError(f"This is over the limit of {MOST_REQUESTS:,} results in one run. Split the work.")
+    if not count:
+        raise UsageError(f"{batch.dataset_path} has no prompts.")
+    if len(negatives) not in (1, count):
+        raise UsageError(f"Give one --negative_prompt, or one for each of the {count} prompts.")
+    return requests
+
+
+def _for_each_file(each: EachInput, options: Options, changes: Changes, name: str) -> Iterator[tuple[Changes, str]]:
+    if f"inputs.{each.argument}" in dict(changes):  # The row has its own.
+        yield changes, name
+        return
+    for file in each.files:
+        own = tuple(file if item == each.pattern else item for item in options.settings.inputs[each.argument])
+        yield (*changes, (f"inputs.{each.argument}", own)), safe_name(f"{Path(file).stem}-{name}")

@@ -1,0 +1,133 @@
+"""From a request's settings to a call of the pipeline: the model's defaults, and what follows from the inputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import sqrt
+from typing import Any
+
+from diffusers import DiffusionPipeline
+
+from ..hub import commit_of
+from ..inputs.media import size_of
+from ..results.videos import USUAL_FPS
+from ..traits import SIZED_BY_THEIR_INPUT, frame_rate_of
+from .declarations import declarations_of
+from .outline import Outline
+from .request import NUMBERS, Settings, split_expert
+
+RATES = ("frame_rate", "fps")  # as pipelines name the argument
+_ARGUMENTS = [name for name, declared in declarations_of(Settings).items() if declared.is_argument]
+_SHAPING_INPUTS = ("image", "video", "control_image")  # The first that is there gives the result its shape.
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that the ranks need for requests with the same settings, but their prompts and seeds."""
+
+    settings: Settings  # with the defaults filled in
+    pipeline_class: type[DiffusionPipeline]
+    arguments: dict[str, Any]  # but for the inputs, which the ranks read
+    pipeline_defaults: dict[str, Any]
+    negative_prompt: str | None  # for a request that has none
+    fps: int
+    has_alpha: bool
+    commits: dict[str, str | None]  # of each LoRA's source
+
+    def whole(self, negative_prompt: str | None = None) -> dict[str, Any]:
+        """Every argument, with the pipeline's defaults, and with the inputs' names for their contents."""
+        negative = self.negative_prompt if negative_prompt is None else negative_prompt
+        own = {} if negative is None else {"negative_prompt": negative}
+        return {**self.pipeline_defaults, **self.settings.inputs, **self.arguments, **own}
+
+
+def call_for(outline: Outline, asked: Settings) -> Call:
+    defaults, model_defaults = outline.defaults(asked.inputs), outline.config.defaults
+    settings = with_size(outline, asked, with_defaults(asked, _usable(model_defaults, asked, defaults)))
+    arguments = _arguments(settings, defaults)
+    negative = model_defaults.get("negative_prompt")
+    if "negative_prompt" not in defaults or not outline.is_guided(
+        {**defaults, **arguments, "negative_prompt": negative}
+    ):
+        negative = None
+    sources = [split_expert(lora)[1] for lora in settings.lora]
+    return Call(
+        settings,
+        outline.pipeline_class(settings.inputs),
+        arguments,
+        defaults,
+        negative,
+        _frame_rate(outline, settings),
+        outline.has_alpha,
+        {source: commit_of(source) for source in sources},
+    )
+
+
+def with_defaults(asked: Settings, defaults: Mapping[str, Any]) -> Settings:
+    return replace(
+        asked, **{name: defaults[name] for name in NUMBERS.keys() & defaults if getattr(asked, name) is None}
+    )
+
+
+def with_size(outline: Outline, asked: Settings, settings: Settings) -> Settings:
+    """Where no size was asked for, a default one says only how large a result in the input's shape may be."""
+    defaults, name = outline.defaults(settings.inputs), next(filter(settings.inputs.get, _SHAPING_INPUTS), None)
+    usual_height, usual_width = outline.usual_size(defaults)
+    height, width = settings.height or usual_height, settings.width or usual_width
+    if settings.resize_input_images:
+        return replace(settings, height=height, width=width)
+    is_asked = asked.height or asked.width or {"height", "width"} & (asked.pipeline_arguments or {}).keys()
+    if name is None or is_asked or "height" not in defaults:
+        return settings
+    if not (settings.height or settings.width or would_stretch(outline, settings)):
+        return settings
+    if outline.has_one_size:
+        return replace(settings, height=height, width=width, resize_input_images=True)
+    own_width, own_height = size_of(name, settings.inputs[name][0])
+    scale, unit = sqrt(height * width / (own_width * own_height)), outline.token_side
+    if not outline.makes_video and ("strength" in defaults or name == "control_image"):
+        scale = min(scale, 1)  # It is redrawn in place, and enlarging it would only blur what is kept.
+    height, width = (max(1, round(side * scale / unit)) * unit for side in (own_height, own_width))
+    return replace(settings, height=height, width=width)
+
+
+def would_stretch(outline: Outline, settings: Settings) -> bool:
+    """Whether the pipeline would force an input into its own size."""
+    has_input = any(map(settings.inputs.get, _SHAPING_INPUTS))
+    return has_input and not outline.pipeline_class(settings.inputs).__name__.startswith(SIZED_BY_THEIR_INPUT)
+
+
+def _frame_rate(outline: Outline, settings: Settings) -> int:
+    """Sound keeps time only at the rate that the model was given or, if it takes none, at its own."""
+    defaults, fixed = outline.defaults(settings.inputs), getattr(outline.shell, "fps", None)
+    rates = [
+        *map((settings.pipeline_arguments or {}).get, RATES),
+        fixed if outline.makes_sound and not defaults.keys() & RATES else None,
+        settings.fps,
+        frame_rate_of(type(outline.denoiser).__name__, outline.denoiser.config),
+        *map(defaults.get, RATES),
+        fixed,
+    ]
+    return round(next(filter(None, rates), USUAL_FPS))
+
+
+def _usable(model_defaults: Mapping[str, Any], asked: Settings, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A default is dropped where the pipeline has no such argument, as video to video has no `num_frames`."""
+    taken = {*defaults, *["guidance_scale"] * ("true_cfg_scale" in defaults)}
+    taken |= {"height", "width"} if asked.resize_input_images else set()
+    return {name: value for name, value in model_defaults.items() if name in taken or name not in _ARGUMENTS}
+
+
+def _arguments(settings: Settings, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {name: value for name in _ARGUMENTS if (value := getattr(settings, name)) is not None}
+    # As in xDiT: where a pipeline has only true guidance, --guidance_scale means that.
+    if "guidance_scale" in arguments and "true_cfg_scale" in defaults and defaults.get("guidance_scale") is None:
+        arguments.setdefault("true_cfg_scale", arguments.pop("guidance_scale"))
+    if settings.resize_input_images and "height" not in defaults:  # The inputs carry the size.
+        del arguments["height"], arguments["width"]
+    if "video" in settings.inputs and "num_frames" not in defaults:  # And the length.
+        arguments.pop("num_frames", None)
+    if "max_area" in defaults and settings.height and settings.width:  # Otherwise only their ratio would count.
+        arguments["max_area"] = settings.height * settings.width
+    if settings.fps:
+        arguments |= {name: settings.fps for name in RATES if name in defaults}
+    return arguments | dict(settings.pipeline_arguments or {})

@@ -1,0 +1,96 @@
+"""On the ranks: the same call on one rank and divided, and how far rounding alone would set them apart."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from diffusers import DiffusionPipeline
+from torch import Tensor, nn
+
+from ..distributed.groups import gather_from_all_replicas
+from ..pool.worker import Worker
+from ..results.result import Result
+from ..runtime.adapter import denoisers_of
+from .calls import Call
+from .runner import Runner, Text
+
+_NUDGED_AT_ONCE = 1 << 20  # numbers. They pass through fp32, for which a whole output may not have room.
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float  # of the GPU's memory or, with none, of the process's
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Distances are relative L2 from one rank's result. Each figure of the divided call is its worst rank's."""
+
+    distance: float
+    rounding: float  # the distance of one rank's result when every layer rounds another way
+    alone: Cost
+    divided: Cost
+    panels: Result  # both results, and their difference, brightened
+
+
+def compare(call: Call, texts: Sequence[Text], worker: Worker) -> Comparison:
+    """Every rank makes the one-rank result for itself, so that none waits for another beyond the timeout."""
+    runner: Runner = worker.subject
+    with _rounding_differently(runner.prepare(call, texts)[0], worker.world.device):
+        rounded, _ = _measure(runner, call, texts, warm_up=False)
+    runner.compile()
+    alone, alone_cost = _measure(runner, call, texts, warm_up=runner.config.use_torch_compile)
+    runner.divide()
+    divided, cost = _measure(runner, call, texts, warm_up=True)
+
+    own_figures = (_distance(divided, alone), _distance(rounded, alone), *cost)
+    distance, rounding, *worst_cost = np.max(gather_from_all_replicas(own_figures), 0)
+    difference = np.abs(divided - alone)[0]
+    panels = np.concatenate([alone[0], divided[0], difference / max(difference.max(), 1 / 255)], -2)
+    return Comparison(distance, rounding, alone_cost, Cost(*worst_cost), Result(panels, call.fps).as_bytes())
+
+
+@contextmanager
+def _rounding_differently(pipe: DiffusionPipeline, device: torch.device) -> Iterator[None]:
+    """Move each layer's outputs by up to half a step of their dtype, as another order of summation would."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def nudge(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        output = output.contiguous()
+        for part in output.view(-1).split(_NUDGED_AT_ONCE):
+            chance = torch.rand(part.shape, generator=generator, device=device) - 0.5
+            part.copy_(part + part * (chance * torch.finfo(output.dtype).eps))
+        return output
+
+    with ExitStack() as hooks:
+        for layer in (layer for model in (*denoisers_of(pipe), pipe.vae) for layer in model.modules()):
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+                hooks.enter_context(layer.register_forward_hook(nudge))
+        yield
+
+
+def _measure(runner: Runner, call: Call, texts: Sequence[Text], warm_up: bool) -> tuple[np.ndarray, Cost]:
+    def make() -> tuple[np.ndarray, float]:
+        began = time.perf_counter()
+        results = runner.run(*runner.prepare(call, texts), call, texts[0])
+        return np.stack([result.pixels for result in results]), time.perf_counter() - began
+
+    if warm_up:
+        make()
+    if runner.world.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        pixels, seconds = make()
+        return pixels, Cost(seconds, torch.cuda.max_memory_allocated())
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    pixels, seconds = make()
+    return pixels, Cost(seconds, 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]))
+
+
+def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected).clip(1e-30))

@@ -1,0 +1,158 @@
+"""What is loaded, and how it runs. Nothing here needs torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..aliases import MODELS, resolve_model
+from ..cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, TaylorSeer
+from ..costs import EXCHANGES, Exchange
+from ..degrees import Degrees
+from ..errors import UsageError
+from ..pool.launch import Nodes
+from ..processes import is_rank
+from .declarations import COUNT, NATURAL, PORT, SECONDS, declaring, json_object
+
+CACHES = {"fbcache": FirstBlockCache, "dbcache": DBCache, "dbprune": BlockPrune, "taylorseer": TaylorSeer}
+_OFFLOADING = {f"enable_{kind}_cpu_offload": kind for kind in ("model", "sequential", "group")}
+_TORCHRUNS_PORT = 29500
+
+_model = declaring("the model", is_decisive=True)
+_ranks = declaring("ranks (unless given, all GPUs in the layout that `plan` marks)")
+_memory = declaring("memory")
+_speed = declaring("speed")
+_approximation = declaring("approximations", is_decisive=True)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str = _model(None, f"a hub id, a folder, or one of {', '.join(MODELS)}")
+    pipeline: str | None = _model(None, "diffusers' class, in place of the one that suits the inputs", metavar="CLASS")
+    transformer: str | None = _model(None, "a .gguf or .safetensors file, in place of the model's own", metavar="FILE")
+    transformer_2: str | None = _model(None, "the same for a second expert", metavar="FILE")
+    variant: str | None = _model(None, "of the weights, such as fp16", metavar="NAME")
+    scheduler: str | None = _model(None, "one of diffusers', with the model's settings", metavar="CLASS")
+    plan: str | None = _model(None, "a Python file that defines PLAN, for a model that has none", metavar="FILE")
+    controlnet: str | None = _model(None, "a hub id or a folder", metavar="MODEL")
+    dtype: str = _model("bfloat16", "of the weights", choices=("bfloat16", "float16", "float32"))
+
+    ulysses_degree: int | None = _ranks(None, "ranks that divide the tokens, and trade them for heads", limit=COUNT)
+    ring_degree: int | None = _ranks(None, "ranks that divide the tokens, and pass keys and values on", limit=COUNT)
+    cfg_degree: int | None = _ranks(
+        None, "2 runs the branches of guidance side by side", limit=COUNT, shortcuts={"use_cfg_parallel": 2}
+    )
+    data_parallel_degree: int | None = _ranks(None, "replicas, each of which makes its own results", limit=COUNT)
+    nproc_per_node: int | None = _ranks(None, "ranks on each machine", limit=COUNT)
+    nnodes: int = _ranks(1, "machines, on each of which the same command runs", limit=COUNT)
+    node_rank: int | None = _ranks(None, "this machine's number", limit=NATURAL)
+    master_addr: str | None = _ranks(None, "the first machine's address", metavar="HOST")
+    master_port: int = _ranks(_TORCHRUNS_PORT, "at which the machines meet", limit=PORT)
+    timeout: float = _ranks(600, "of a wait for a rank", limit=SECONDS, metavar="SECONDS")
+
+    use_parallel_vae: bool = _memory(False, "divide the VAE's work")
+    enable_tiling: bool = _memory(False, "of the VAE", is_decisive=True)
+    enable_slicing: bool = _memory(False, "of the VAE")
+    shard_dit: bool = _memory(False, "shard the denoisers and text encoders", also=("shard_t5_encoder",))
+    fully_shard_degree: int | None = _memory(None, "--shard_dit, if N is the number of ranks in a replica", limit=COUNT)
+    offload: str | None = _memory(None, "keep weights in the host's memory", shortcuts=_OFFLOADING, has_own_flag=False)
+
+    attention_backend: str | None = _speed(
+        None, "by diffusers' name or xDiT's", read=str.lower, metavar="NAME", is_decisive=True
+    )
+    exchange: Exchange | None = _speed(
+        None, "attention's schedule, in place of the one that suits the link", choices=EXCHANGES
+    )
+    use_torch_compile: bool = _speed(False, "compile the blocks")
+
+    cache_method: str | None = _approximation(
+        None, f"one of {', '.join(CACHES)}", metavar="NAME", shortcuts={"use_fbcache": "fbcache"}
+    )
+    cache_config: Mapping[str, Any] | None = _approximation(
+        None, "with our names or cache-dit's", read=json_object, metavar="JSON"
+    )
+    use_fp8_comms: bool = _approximation(False, "send queries, values and outputs as fp8")
+    unet_mode: str | None = _approximation(
+        None, "the second uses stale activations", choices=("full_sync", "corrected_async_gn")
+    )
+    unet_warmup_steps: int | None = _approximation(None, "exact steps before that (5)", limit=COUNT)
+
+    verbose: bool = declaring("the screen")(False, "show other libraries' warnings, and the traceback of any error")
+    # By the names of a request's settings, in place of the model's. They hold where the pipeline can use them.
+    own_defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _ = self.source, self.cache, self.degrees  # For their errors.
+        files = [self.transformer or "", self.transformer_2 or ""]
+        is_quantised = any(file.endswith(".gguf") for file in files)
+        conflicts = {
+            "Sharding and offloading cannot both hold the weights. Use one.": self.is_sharded and self.offload,
+            "A GGUF file cannot be sharded. Leave out --shard_dit.": self.is_sharded and is_quantised,
+            "--unet_warmup_steps needs --unet_mode.": self.unet_warmup_steps and not self.unet_mode,
+            f"--node_rank must be less than --nnodes {self.nnodes}.": (self.node_rank or 0) >= self.nnodes,
+        }
+        for message, applies in conflicts.items():
+            if applies:
+                raise UsageError(message)
+        for name in ("transformer", "transformer_2", "plan"):
+            if (file := getattr(self, name)) and not Path(file).is_file():
+                raise UsageError(f"--{name} needs a file, and there is none at {file!r}.")
+
+    @cached_property
+    def source(self) -> str:
+        """The model's folder or hub id."""
+        return resolve_model(self.model)[0]
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {**resolve_model(self.model)[1], **self.own_defaults}
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.shard_dit or (self.fully_shard_degree or 1) > 1
+
+    @cached_property
+    def cache(self) -> Cache | None:
+        if self.cache_method is None:
+            return None
+        kind, settings = CACHES[self.cache_method], self.cache_config or {}
+        known = [item.name for item in fields(kind)]
+        for name in settings.keys() - known:
+            raise UsageError(f"--cache_config has {name}, but {self.cache_method} takes only {', '.join(known)}.")
+        return kind(**settings)
+
+    @cached_property
+    def degrees(self) -> Degrees | None:
+        """None if they are to be chosen."""
+        return Degrees.filling(self.rank_count, *self._given_degrees) if any(self._given_degrees) else None
+
+    @cached_property
+    def rank_count(self) -> int:
+        """On all nodes. It is 0 if that is left to the cards, and there are none."""
+        if is_rank():
+            return int(os.environ["WORLD_SIZE"])
+        if self.nproc_per_node:
+            return self.nproc_per_node * self.nnodes
+        if any(self._given_degrees):
+            product = Degrees(*(degree or 1 for degree in self._given_degrees)).ranks
+            return -(-product // self.nnodes) * self.nnodes
+        import torch
+
+        return torch.cuda.device_count() * self.nnodes
+
+    @property
+    def nodes(self) -> Nodes | None:
+        """None on one machine, and where torchrun has started the ranks."""
+        if self.nnodes == 1 or is_rank():
+            return None
+        if self.node_rank is None or not self.master_addr:
+            raise UsageError(
+                "With --nnodes, give each node its --node_rank, and the first one's address as --master_addr."
+            )
+        return Nodes(self.nnodes, self.node_rank, self.master_addr, self.master_port)
+
+    @property
+    def _given_degrees(self) -> list[Any]:
+        return [getattr(self, item.name) for item in fields(Degrees)]

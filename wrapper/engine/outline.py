@@ -1,0 +1,225 @@
+"""What a model's configuration says of it, before any weight is read."""
+
+import functools
+import importlib
+import inspect
+import runpy
+from collections.abc import Callable, Collection, Mapping
+from math import isqrt
+from typing import Any
+
+import diffusers
+import torch
+from diffusers import DiffusionPipeline, ModularPipeline
+from diffusers.configuration_utils import FrozenDict
+from torch import nn
+
+from ..degrees import Degrees, Workload
+from ..errors import UsageError
+from ..families import check_is_plan, register_plan
+from ..hub import commit_of
+from ..memory.components import class_names_in, dropped_by
+from ..memory.modular import is_modular, modular_pipeline, read_index, saved_components
+from ..plans.language import LOCAL
+from ..plans.paths import find
+from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
+from ..runtime.division import plan_of
+from ..traits import FULLER_PIPELINES
+from .config import EngineConfig
+
+_VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
+_USUAL_SIDE = 1024
+
+
+class Outline:
+    """`shell` is a pipeline with its denoisers and VAE on the meta device, and with no other model."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, model = config, config.source
+        self.revision = commit_of(model)
+        self.index = read_index(model, self.revision)
+        self.components = class_names_in(self.index)
+        asked = _diffusers_class(config.pipeline) if config.pipeline else DiffusionPipeline
+        self.is_modular = is_modular(model, asked, self.revision)
+        self.shell = self._modular_shell() if self.is_modular else self._classic_shell(asked)
+        if not denoisers_of(self.shell):
+            raise UsageError(f"{type(self.shell).__name__} has no transformer or UNet to divide.")
+        self.denoiser = denoisers_of(self.shell)[0]
+        self.denoiser_classes = {name: type(model) for name in DENOISERS if (model := vars(self.shell).get(name))}
+        if config.plan:
+            register_own_plan(config.plan, type(self.denoiser))
+
+    def pipeline_class(self, inputs: Collection[str]) -> type[DiffusionPipeline]:
+        """The first of the saved class and its variants that takes all of these arguments."""
+        classes = self._variants
+        return next((each for each in classes if set(inputs) <= defaults_of(each.__call__).keys()), classes[0])
+
+    def defaults(self, inputs: Collection[str]) -> dict[str, Any]:
+        """Each argument of a call with these inputs. A guider's scale counts as one."""
+        own = self._modular_defaults if self.is_modular else defaults_of(self.pipeline_class(inputs).__call__)
+        return {**self._guider_defaults, **own}
+
+    @functools.cached_property
+    def _variants(self) -> list[Any]:
+        if self.is_modular or self.config.pipeline:
+            return [self._with_every_part(type(self.shell))]
+        stem = type(self.shell).__name__.removesuffix("Pipeline") + ("ControlNet" if self.config.controlnet else "")
+        names = [f"{stem}{variant}Pipeline" for variant in _VARIANTS]
+        found = [name for name in names if hasattr(diffusers, name)] or names[:1]
+        return [self._with_every_part(_diffusers_class(name)) for name in found]
+
+    def _with_every_part(self, stock: type) -> type:
+        if stock.__name__ not in FULLER_PIPELINES or not dropped_by(stock, self.components):
+            return stock
+        module, name = FULLER_PIPELINES[stock.__name__]
+        return getattr(importlib.import_module(f"..{module}", __package__), name)
+
+    @functools.cached_property
+    def _modular_defaults(self) -> dict[str, Any]:
+        return self.shell.default_call_parameters
+
+    @property
+    def _guider_defaults(self) -> dict[str, Any]:
+        guider: Any = guiders_of(self.shell).get("guider")
+        return {"guidance_scale": guider.guidance_scale} if hasattr(guider, "guidance_scale") else {}
+
+    @functools.cached_property
+    def makes_video(self) -> bool:
+        return any(name == "num_frames" or name.endswith("video") for name in self.defaults(()))
+
+    @property
+    def makes_sound(self) -> bool:
+        return bool(self.components.keys() & {"audio_vae", "sound_tokenizer"})
+
+    @property
+    def has_alpha(self) -> bool:
+        """Whether its pictures, given and made, have a channel for transparency."""
+        return _first(getattr(self.shell, "vae", None), "input_channels", "in_channels") == 4
+
+    def is_guided(self, arguments: Mapping[str, Any]) -> bool:
+        """For all of a call's arguments, with the defaults."""
+        if self._guider_defaults:
+            return arguments["guidance_scale"] > 1
+        as_in_a_call: Any = object.__new__(type(self.shell))
+        scales = {f"_{name}": value or 0 for name, value in arguments.items() if name.endswith("_scale")}
+        vars(as_in_a_call).update({**vars(self.shell), "_guidance_scale": 0, **scales})
+        return is_guided(as_in_a_call, arguments)
+
+    def usual_size(self, defaults: Mapping[str, Any]) -> tuple[int, int]:
+        """The height and width that the pipeline makes if it is given none."""
+
+        def side(name: str) -> int:
+            latent = _first(self.denoiser, f"sample_{name}", "sample_size")
+            return defaults.get(name) or (latent * self._vae_ratio if isinstance(latent, int) else _USUAL_SIDE)
+
+        return side("height"), side("width")
+
+    @property
+    def has_one_size(self) -> bool:
+        return bool(self.denoiser.config.get("use_learned_positional_embeddings"))
+
+    @functools.cached_property
+    def token_side(self) -> int:
+        """In pixels. Some pipelines fold patches into the channels themselves."""
+        config = self.denoiser.config
+        channels = _first(getattr(self.shell, "vae", None), "latent_channels", "z_dim") or 1
+        folded = isqrt((config.get("out_channels") or config.get("in_channels") or 0) // channels)
+        patch = int(torch.tensor(config.get("all_patch_size") or config.get("patch_size") or 1).max())
+        return self._vae_ratio * max(patch, folded, 1)
+
+    @property
+    def _vae_ratio(self) -> int:
+        vae = getattr(self.shell, "vae", None)
+        stages = _first(vae, "block_out_channels", "dim_mult") or range(4)
+        return _first(vae, "scale_factor_spatial", "spatial_compression_ratio") or 2 ** (len(stages) - 1)
+
+    @property
+    def frames_per_token(self) -> int:
+        names = ("scale_factor_temporal", "temporal_compression_ratio", "temporal_expansions")
+        return int(torch.tensor(_first(getattr(self.shell, "vae", None), *names) or 4).prod())
+
+    def workload(self, arguments: Mapping[str, Any], prompts: int) -> Workload:
+        """Its tokens are those of the image or video that is made. The text's and the inputs' are not known yet."""
+        rows, columns = (
+            max(1, (arguments.get(side) or _USUAL_SIDE) // self.token_side) for side in ("height", "width")
+        )
+        frames = ((arguments.get("num_frames") or 49) - 1) // self.frames_per_token + 1 if self.makes_video else 1
+        if (degrees := self.config.degrees) and degrees.ranks == degrees.data_parallel_degree:
+            heads, guided = 1, False  # Nothing is divided, so a model with no plan will do.
+        else:
+            plan = plan_of(self.denoiser)
+            heads = 1 if plan.layers else head_count(self_attention(self.denoiser)[0])  # Bands trade no heads.
+            guided = bool(plan.pipelines) and self.is_guided(arguments)
+        return Workload(heads, frames * rows * columns, guided, prompts)
+
+    def degrees(self, workload: Workload, ranks: int) -> Degrees:
+        degrees = self.config.degrees or workload.layouts(ranks)[0]
+        replica = degrees.ranks // degrees.data_parallel_degree
+        if self.config.fully_shard_degree not in (None, 1, replica):
+            raise UsageError(f"Weights are sharded over a replica, so --fully_shard_degree must be {replica}.")
+        return degrees
+
+    def _classic_shell(self, asked: type) -> DiffusionPipeline:
+        """It is not constructed, because many constructors try their tokenizers out."""
+        index = self.index
+        shell: Any = object.__new__(_diffusers_class(index["_class_name"]) if asked is DiffusionPipeline else asked)
+        vars(shell)["_internal_dict"] = FrozenDict(defaults_of(type(shell).__init__) | index)
+        vars(shell).update({name: None for name, entry in index.items() if isinstance(entry, list)})
+        for name in {*DENOISERS, "vae", "guider"} & self.components.keys():
+            vars(shell)[name] = _empty(
+                getattr(diffusers, self.components[name]), self.config.source, name, self.revision
+            )
+        return shell
+
+    def _modular_shell(self) -> ModularPipeline:
+        shell = modular_pipeline(self.config.source, self.revision)
+        for name, spec in saved_components(shell).items():
+            if name in (*DENOISERS, "vae"):
+                vars(shell)[name] = _empty(
+                    spec.type_hint, spec.pretrained_model_name_or_path, spec.subfolder, spec.revision
+                )
+        return shell
+
+
+def self_attention(model: nn.Module) -> list[nn.Module]:
+    """The attention layers that communicate."""
+    paths = [path for path, rule in plan_of(model).attention.items() if rule is not LOCAL]
+    layers = [layer for path in paths for layer in find(model, path)]
+    return [layer for layer in layers if not getattr(layer, "is_cross_attention", False)]
+
+
+def head_count(layer: nn.Module) -> int:
+    return _first(layer, "heads", "num_heads", "num_attention_heads") or 1
+
+
+@functools.cache
+def defaults_of(function: Callable[..., object]) -> dict[str, Any]:
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    named = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
+    return {item.name: None if item.default is item.empty else item.default for item in named}
+
+
+def _first(module: nn.Module | None, *names: str) -> Any:
+    """Models have several names for the same thing, in their attributes or their configuration."""
+    known = {} if module is None else {**getattr(module, "config", {}), **vars(module)}
+    return next(filter(None, map(known.get, names)), None)
+
+
+def _diffusers_class(name: str) -> type:
+    found = getattr(diffusers, name, None)
+    if not (isinstance(found, type) and issubclass(found, DiffusionPipeline | ModularPipeline)):
+        raise UsageError(f"diffusers {diffusers.__version__} has no {name}. Name its pipeline with --pipeline.")
+    return found
+
+
+def _empty(model_class: Any, repository: str, subfolder: str, revision: str | None) -> Any:
+    with torch.device("meta"):
+        return model_class.from_config(model_class.load_config(repository, subfolder=subfolder, revision=revision))
+
+
+def register_own_plan(file: str, model_class: type) -> None:
+    names = runpy.run_path(file)
+    if (plan := names.get("PLAN", names.get("plan"))) is None:
+        raise UsageError(f"--plan {file} must define PLAN = wrapper.Plan(...).")
+    check_is_plan(plan)
+    register_plan(model_class, plan)

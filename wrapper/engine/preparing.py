@@ -1,0 +1,121 @@
+"""Loading a pipeline on this rank, and giving it what the configuration asks for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+from diffusers import DiffusionPipeline
+from diffusers.hooks import apply_group_offloading
+
+from ..cache.feature import enable_cache
+from ..distributed.mesh import current_mesh
+from ..errors import UsageError
+from ..families import parallelize
+from ..memory.loading import load_pipeline, load_stock_pipeline
+from ..memory.sharding import shard_weights
+from ..memory.vae import parallelize_vae
+from ..runtime.adapter import models_of, stepping_models_of
+from ..runtime.division import enable_fp8_transfers
+from ..sdxl.sdxl_xfuser import parallelize_unet
+from .config import EngineConfig
+from .loras import Commits
+from .outline import defaults_of, register_own_plan
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What the engine has found out about the model, so that each rank loads the same."""
+
+    pipeline_class: type[DiffusionPipeline]
+    denoiser_classes: dict[str, Any]  # by the component's name
+    loras: tuple[str, ...]  # that stay loaded
+    flow_shift: float | None
+    commits: Commits
+
+
+def load(config: EngineConfig, checkpoint: Checkpoint, sharded: bool) -> DiffusionPipeline:
+    dtype, revision, parts = getattr(torch, config.dtype), checkpoint.commits[config.source], {}
+    first_denoiser = next(iter(checkpoint.denoiser_classes))
+    if config.plan:
+        register_own_plan(config.plan, checkpoint.denoiser_classes[first_denoiser])
+    if config.controlnet:
+        parts["controlnet"] = diffusers.AutoModel.from_pretrained(
+            config.controlnet, torch_dtype=dtype, revision=checkpoint.commits[config.controlnet]
+        )
+    for name, file in ((first_denoiser, config.transformer), ("transformer_2", config.transformer_2)):
+        if file:
+            quantisation = diffusers.GGUFQuantizationConfig(compute_dtype=dtype) if file.endswith(".gguf") else None
+            parts[name] = checkpoint.denoiser_classes[name].from_single_file(
+                file,
+                config=config.source,
+                config_revision=revision,
+                subfolder=name,
+                torch_dtype=dtype,
+                quantization_config=quantisation,
+            )
+    pipeline_class = checkpoint.pipeline_class
+    if sharded and not config.variant:  # A variant is read whole, and then sharded.
+        pipe = load_pipeline(config.source, dtype=dtype, pipeline_class=pipeline_class, revision=revision, **parts)
+    else:
+        pipe = load_stock_pipeline(config.source, dtype, pipeline_class, config.variant, revision, **parts)
+    for name in ("enable_tiling", "enable_slicing"):
+        if getattr(config, name):
+            getattr(pipe.vae, name)()
+    if config.attention_backend:
+        for model in stepping_models_of(pipe):
+            model.set_attention_backend(config.attention_backend)
+    if config.scheduler:
+        pipe.scheduler = getattr(diffusers, config.scheduler).from_config(pipe.scheduler.config)
+    return pipe
+
+
+def place(pipe: DiffusionPipeline, config: EngineConfig, device: torch.device) -> None:
+    if config.offload == "group":
+        # With streams, each rank would keep a pinned copy of all weights in the host's memory.
+        streams = {"use_stream": True, "low_cpu_mem_usage": True} if device.type == "cuda" else {}
+        for model in models_of(pipe).values():
+            apply_group_offloading(model, device, offload_type="leaf_level", **streams)
+    elif config.offload:
+        getattr(pipe, f"enable_{config.offload}_cpu_offload")(device=device)
+    else:
+        pipe.to(device)
+
+
+def variant_of(pipe: DiffusionPipeline, pipeline_class: type[DiffusionPipeline]) -> DiffusionPipeline:
+    """Another pipeline over the same models. `from_pipe` would convert them."""
+    given: dict[str, Any] = {**pipe.config, **pipe.components}
+    return pipeline_class(
+        **{name: given.get(name, default) for name, default in defaults_of(pipeline_class.__init__).items()}
+    )
+
+
+def add_cache(pipe: DiffusionPipeline, config: EngineConfig) -> None:
+    if config.cache:
+        enable_cache(pipe, config.cache)
+
+
+def divide(pipe: DiffusionPipeline, config: EngineConfig) -> None:
+    if current_mesh().size == 1:
+        return
+    if config.unet_mode:
+        warmup = {"warmup_steps": config.unet_warmup_steps} if config.unet_warmup_steps else {}
+        parallelize_unet(pipe, config.unet_mode, **warmup)
+    else:
+        parallelize(pipe)
+    if config.use_parallel_vae:
+        parallelize_vae(pipe)
+    if config.is_sharded:
+        shard_weights(pipe, text_encoders=True)
+    if config.use_fp8_comms:
+        enable_fp8_transfers(pipe)
+
+
+def with_flow_shift(scheduler: Any, shift: float | None) -> Any:
+    if shift is None:
+        return scheduler
+    config = scheduler.config
+    names = [name for name in ("flow_shift", "shift") if name in config and not config.get("use_dynamic_shifting")]
+    if not names:
+        raise UsageError(f"This model's {type(scheduler).__name__} takes no `flow_shift`. Leave it out.")
+    return scheduler.from_config({**config, names[0]: shift, "_use_default_values": []})

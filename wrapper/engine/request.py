@@ -1,0 +1,89 @@
+"""One thing to make. Nothing here needs torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import UsageError
+from .declarations import Range, declarations_of, declaring, json_object
+
+SEED = Range(int, 0, 2**64 - 1)
+EXPERTS = ("transformer", "transformer_2")  # for high and for low noise, in a model that has two
+_MOST_PIXELS = 8192**2  # of a picture or a frame
+_MOST_VIDEO_PIXELS = 2**32
+_SIDE, _SCALE = Range(int, 8, 16_384), Range(float, 0)
+
+WHAT_TO_MAKE = "what to make (unless given, the model's own defaults)"
+_setting = declaring(WHAT_TO_MAKE, is_decisive=True)
+_argument = declaring(WHAT_TO_MAKE, is_decisive=True, is_argument=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """What requests may share. They share the object too, and all that follows from it is looked up by its identity."""
+
+    height: int | None = _argument(None, "in pixels", limit=_SIDE)
+    width: int | None = _argument(None, "in pixels", limit=_SIDE)
+    num_frames: int | None = _argument(None, "to make, or to read", limit=Range(int, 1, 10_000), is_for_videos=True)
+    num_inference_steps: int | None = _argument(None, "of denoising", limit=Range(int, 1, 10_000))
+    max_sequence_length: int | None = _argument(None, "tokens at which a prompt is cut", limit=Range(int, 1, 100_000))
+    guidance_scale: float | None = _argument(None, "how closely to follow the prompt", limit=_SCALE)
+    guidance_scale_2: float | None = _argument(None, "the same for a second expert", limit=_SCALE)
+    true_cfg_scale: float | None = _argument(None, "above 1, it guides away from the negative prompt", limit=_SCALE)
+    strength: float | None = _argument(None, "how much of an input to redraw", limit=Range(float, 0, 1))
+    flow_shift: float | None = _setting(None, "of the scheduler", limit=_SCALE)
+    fps: int | None = _setting(None, "frames a second", limit=Range(int, 1, 1000), is_for_videos=True)
+    lora: tuple[str, ...] = _setting(
+        (), "hub ids, folders or files. transformer:LORA and transformer_2:LORA are for one expert", metavar="LORA"
+    )
+    lora_scale: tuple[float, ...] = _setting((), "one for each LoRA", limit=Range(float, -1000, 1000))
+    resize_input_images: bool = _setting(False, "scale and crop the inputs to --height and --width")
+    truncate_prompts: bool = _setting(False, "cut a prompt that is too long for the model, and do not refuse it")
+    pipeline_arguments: Mapping[str, Any] | None = _setting(
+        None, 'more arguments, as in {"eta": 0.5}', read=json_object, metavar="JSON"
+    )
+    inputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the files for each picture or video argument
+
+    def __post_init__(self) -> None:
+        """Checks those that are wrong only together."""
+        pixels = (self.height or 1) * (self.width or 1)
+        if pixels > _MOST_PIXELS or pixels * (self.num_frames or 1) > _MOST_VIDEO_PIXELS:
+            raise UsageError(
+                f"The limit is {_MOST_PIXELS:,} pixels in a picture, and {_MOST_VIDEO_PIXELS:,} in all frames of a "
+                "video. Lower the height, the width or the number of frames."
+            )
+        if len(self.lora_scale) not in (0, len(self.lora)):
+            raise UsageError("Give one `lora_scale` for each `lora`.")
+        for name in (self.pipeline_arguments or {}).keys() & {"output_type", "generator"}:
+            raise UsageError(f"The command sets `{name}` itself. Leave it out.")
+
+
+# The settings that are a single number, which a sheet's row and a request's body give as the flags do.
+NUMBERS = {name: item.limit for name, item in declarations_of(Settings).items() if item.limit and item.default is None}
+
+
+class Request(NamedTuple):
+    """A tuple, because a sheet may have a million."""
+
+    prompt: str
+    negative_prompt: str | None
+    seed: int
+    settings: Settings
+    name: str = ""  # with which its file's name starts, in place of its number
+    line: int = 0  # in its prompt file
+
+
+class RequestError(UsageError):
+    """A request cannot be made as it stands."""
+
+    def __init__(self, message: str, setting: str | None = None) -> None:
+        super().__init__(message)
+        self.setting = setting  # the one at fault
+        self.request: Request | None = None
+
+
+def split_expert(lora: str) -> tuple[str | None, str]:
+    """The expert that a LoRA is for, or None if it is for the whole model, and its file, folder or hub id."""
+    expert, _, source = lora.partition(":")
+    return (expert, source) if expert in EXPERTS and source and not os.path.exists(lora) else (None, lora)

@@ -1,0 +1,1 @@
+"""What users hand in: prompt files, pictures, videos and weights."""

@@ -1,0 +1,47 @@
+"""The files that go into a call: on the disk, or uploaded. Nothing here needs torch."""
+
+import glob
+import hashlib
+import io
+import mimetypes
+import os
+from pathlib import Path
+from typing import IO
+
+from ..errors import UsageError
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+_VIDEOS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
+
+
+class Upload(str):
+    """A file that came with a request. The string is only its name in a record, and is never opened."""
+
+    content: bytes
+
+    @staticmethod
+    def of(content: bytes, suffix: str) -> "Upload":
+        upload = Upload(f"upload-{hashlib.sha256(content).hexdigest()[:12]}{suffix}")
+        upload.content = content
+        return upload
+
+
+def open_input(file: str) -> IO[bytes]:
+    return io.BytesIO(file.content) if isinstance(file, Upload) else open(file, "rb")
+
+
+def is_video(argument: str, file: str) -> bool:
+    return "video" in argument or (mimetypes.guess_type(file)[0] or "").startswith("video")
+
+
+def files_in(argument: str, pattern: str) -> list[str]:
+    """The pictures of a folder, or its videos, or the files that a glob matches. Hidden ones are left out."""
+    if Path(pattern).is_dir():
+        suffixes = _VIDEOS if "video" in argument else _PICTURES
+        names = [name for name in os.listdir(pattern) if name[0] != "." and name.lower().endswith(suffixes)]
+        files = [os.path.join(os.path.normpath(pattern), name) for name in names]
+    else:
+        files = glob.glob(os.path.expanduser(pattern), recursive=True)
+    if not (files := sorted(filter(os.path.isfile, files))):
+        raise UsageError(f"The input `{argument}` needs a file, and there is none at {pattern!r}.")
+    return files

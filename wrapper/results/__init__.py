@@ -1,0 +1,1 @@
+"""What comes out: files with their records, and the folder that holds them."""

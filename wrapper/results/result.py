@@ -1,0 +1,72 @@
+"""One picture or video, and its file with the record inside."""
+
+import io
+import json
+import struct
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import ExifTags, Image, PngImagePlugin
+
+from .videos import USUAL_FPS, encode_mp4
+
+_EXIF_START = b"Exif\0\0"
+_JPEG_SEGMENT_BYTES = 65_533 - len(_EXIF_START)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What came back for one request."""
+
+    pixels: np.ndarray  # ([frames,] rows, columns, channels): from 0 to 1, or bytes
+    fps: int = USUAL_FPS
+    sound: np.ndarray | None = None  # (channels, samples)
+    sampling_rate: int = 0
+    seconds: tuple[float, ...] = ()  # of the call that made it, each time that it was made
+
+    def as_bytes(self) -> "Result":
+        if self.pixels.dtype == np.uint8:
+            return self
+        return replace(self, pixels=(self.pixels * 255).round().astype(np.uint8))
+
+
+def encode(result: Result, record: dict[str, Any], kind: str = "png", quality: int = 100) -> tuple[bytes, str]:
+    """A file's bytes and suffix. `record` goes into its comment, as JSON. `kind` and `quality` are for a picture."""
+    levels, comment, file = result.as_bytes().pixels, json.dumps(record), io.BytesIO()
+    if levels.ndim == 4:
+        return encode_mp4(levels, result.fps, comment, result.sound, result.sampling_rate), ".mp4"
+    if kind == "png":
+        notes = PngImagePlugin.PngInfo()
+        notes.add_text("Comment", comment)
+        Image.fromarray(levels).save(file, kind, pnginfo=notes)
+    elif kind == "jpeg":
+        Image.fromarray(levels[..., :3]).save(file, kind, quality=quality, extra=_in_segments(_exif(comment)))
+    else:
+        Image.fromarray(levels).save(file, kind, quality=quality, exif=_exif(comment))
+    return file.getvalue(), f".{kind}"
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    if path.suffix == ".png":
+        with Image.open(path) as picture:
+            return json.loads(picture.info["Comment"])
+    with path.open("rb") as opened, av.open(opened, "r", "mp4") as video:
+        return json.loads(video.metadata["comment"])
+
+
+def _exif(description: str) -> bytes:
+    exif = Image.Exif()
+    exif[ExifTags.Base.ImageDescription] = description
+    return exif.tobytes()
+
+
+def _in_segments(exif: bytes) -> bytes:
+    """A JPEG's segment holds 64 KiB. Pillow and ExifTool join the EXIF of several, as Photoshop writes it."""
+    body = exif.removeprefix(_EXIF_START)
+    pieces = (
+        _EXIF_START + body[start : start + _JPEG_SEGMENT_BYTES] for start in range(0, len(body), _JPEG_SEGMENT_BYTES)
+    )
+    return b"".join(b"\xff\xe1" + struct.pack(">H", 2 + len(piece)) + piece for piece in pieces)

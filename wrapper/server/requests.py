@@ -1,0 +1,130 @@
+"""From a body's fields to the engine's requests. Every limit is checked here, before a rank sees them."""
+
+import re
+import secrets
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..engine.request import NUMBERS, Request, RequestError, Settings
+from .config import ServerConfig
+from .fields import Fields, ImageFields, VideoFields
+from .refusals import invalid
+from .service import Service
+from .uploads import Uploads
+
+if TYPE_CHECKING:
+    from ..engine.calls import Call
+    from ..engine.outline import Outline
+
+_LONGEST_SEQUENCE = 2048
+
+
+def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
+    outline = service.engine.outline
+    if isinstance(fields, VideoFields) != outline.makes_video:
+        made, route = ("videos", "/v1/videos") if outline.makes_video else ("pictures", "/v1/images/generations")
+        raise invalid(f"This model makes {made}. Use {route}.")
+    if isinstance(fields, ImageFields) and fields.background == "transparent":
+        _check_transparency(fields, outline)
+    uploads = Uploads(fields.files(), service.config)
+    first_seed = next(seed for seed in (fields.seed, service.seed, secrets.randbelow(2**31)) if seed is not None)
+    try:
+        settings = _settings(fields, uploads, service)
+        requests = [
+            Request(fields.prompt, fields.negative_prompt, first_seed + place, settings) for place in range(count)
+        ]
+        _check_limits(service.engine.call_for(settings), uploads, service.config, fields)
+        service.engine.check(requests[:1])
+    except ValueError as error:
+        in_fields = re.sub(r"--(\w+)", r"`\1`", service.names.in_text(str(error)))
+        raise invalid(in_fields, error.setting if isinstance(error, RequestError) else None) from None
+    return requests
+
+
+def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
+    """The numbers among the flags are the engine's defaults, so that a pipeline which lacks one can do without."""
+    flags, outline = service.flags.settings, service.engine.outline
+    own: dict[str, Any] = {name: getattr(fields, name, None) for name in NUMBERS} | _size(fields, outline)
+    if outline.makes_video and not (own["height"] or own["width"]):  # Many video models are good at only a few sizes.
+        own |= {"height": flags.height, "width": flags.width}
+    if isinstance(fields, VideoFields) and fields.seconds and not own["num_frames"]:
+        stride, rate = outline.frames_per_token, service.engine.call_for(replace(flags, fps=own["fps"])).fps
+        own["num_frames"] = 1 + stride * round(fields.seconds * rate / stride)  # One frame, and then whole tokens.
+    own["inputs"] = {**flags.inputs, **uploads.inputs}
+    if uploads.clear_part and "mask_image" not in own["inputs"] and not (outline.makes_video or outline.has_alpha):
+        own["inputs"]["mask_image"] = (uploads.clear_part,)
+        if "mask_image" not in (defaults := outline.defaults(own["inputs"])):
+            message = "The picture's transparent part asks for only that to be redrawn, which this model cannot do."
+            raise invalid(f"{message} Send it with a background.", "image")
+        if "strength" in defaults and own["strength"] is None:  # Nothing is there that a part of could be kept.
+            own["strength"] = 1.0
+    if uploads.inputs and (own["height"] or own["width"]):
+        own["resize_input_images"] = flags.resize_input_images or _is_cropped(outline, own["inputs"])
+    own["truncate_prompts"] = fields.truncate_prompts or flags.truncate_prompts or bool(flags.max_sequence_length)
+    return replace(flags, **own, **_loras(fields, service.config))
+
+
+def _size(fields: Fields, outline: "Outline") -> dict[str, int | None]:
+    sides = {"width": fields.width, "height": fields.height}
+    if fields.size != "auto":
+        sides = {name: sides[name] or int(side) for name, side in zip(sides, fields.size.split("x"), strict=True)}
+    for name, length in sides.items():
+        if length is None:
+            continue
+        try:
+            NUMBERS[name].read(str(length))
+        except ValueError as error:
+            raise invalid(f"`{name}` {error}.", name) from None
+        if rest := length % (unit := outline.token_side):
+            nearest = " or ".join(str(side) for side in (length - rest, length - rest + unit) if side)
+            raise invalid(
+                f"This model's sizes are multiples of {unit}. For a {name} of {length}, ask for {nearest}.", "size"
+            )
+    return sides
+
+
+def _loras(fields: Fields, config: ServerConfig) -> dict[str, Any]:
+    """A `model` that is a LoRA's name chooses it. `lora` may add others, or give it a scale."""
+    named = config.named_loras
+    if fields.lora is None and fields.model not in named:
+        return {}
+    scales = {lora.name: lora.scale for lora in fields.lora or ()}
+    if not scales.keys() <= named.keys() or len(scales) < len(fields.lora or ()):
+        known = ", ".join(named) or "none, since it was started without --lora_modules"
+        raise invalid(f"Name each LoRA once. This server has: {known}.", "lora")
+    if fields.model in named:
+        scales = {fields.model: 1.0} | scales
+    each = [(lora, scale) for name, scale in scales.items() for lora in named[name]]
+    has_scales = any(scale != 1 for _, scale in each)
+    return {"lora": tuple(lora for lora, _ in each), "lora_scale": tuple(scale for _, scale in each if has_scales)}
+
+
+def _is_cropped(outline: "Outline", inputs: dict[str, Any]) -> bool:
+    """An edit model takes pictures of any shape. Others would stretch theirs to the size, or take the size from it."""
+    defaults = outline.defaults(inputs)
+    return outline.makes_video or "strength" in defaults or "height" not in defaults
+
+
+def _check_transparency(fields: ImageFields, outline: "Outline") -> None:
+    if not outline.has_alpha:
+        raise invalid("This model makes only opaque pictures. Ask for the `background` opaque or auto.", "background")
+    if fields.output_format == "jpeg":
+        raise invalid("A JPEG has no transparency. Ask for the `output_format` png or webp.", "output_format")
+
+
+def _check_limits(call: "Call", uploads: Uploads, config: ServerConfig, fields: Fields) -> None:
+    whole = call.whole()
+    height, width = (whole.get(side) or getattr(call.settings, side) for side in ("height", "width"))
+    made = (height or 1024) * (width or 1024) if height or width else 0
+    # With no size of its own, the result may have the input's.
+    read = 0 if height or width or ("height" in whole and "strength" not in whole) else uploads.most_pixels
+    amounts = {
+        "size": (max(made, read), config.max_pixels),
+        "num_inference_steps": (whole.get("num_inference_steps") or 0, config.max_steps),
+        "num_frames": (whole.get("num_frames") or 0, config.max_frames),
+        "max_sequence_length": (fields.max_sequence_length or 0, _LONGEST_SEQUENCE),
+    }
+    for name, (amount, most) in amounts.items():
+        if amount > most:
+            unit = " pixels" * (name == "size")
+            raise invalid(f"`{name}` is {amount:,}{unit}, and this server's limit is {most:,}{unit}.", name)
