@@ -21,6 +21,7 @@ from wrapper.cli import flags
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     *ROOT.glob("docs/*.md"),
     *ROOT.glob("[a-z]*/README.md"),
     *ROOT.glob("examples/*/README.md"),
