@@ -67,7 +67,7 @@ def run(pipe, steps, prompts, seed):
     text, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=TEXT_TOKENS)
     call = partial(pipe, prompt_embeds=text, pooled_prompt_embeds=pooled, height=SIZE, width=SIZE, output_type="latent")
     computed, middle = set(), pipe.transformer.single_transformer_blocks[2].attn
-    with middle.register_forward_hook(lambda *_: computed.add(pipe.scheduler.step_index or 0)):
+    with middle.register_forward_hook(wrapper.tokenwise(lambda *_: computed.add(pipe.scheduler.step_index or 0))):
         start = time.perf_counter()
         latents = call(num_inference_steps=steps, generator=torch.Generator().manual_seed(seed))[0]
         seconds = time.perf_counter() - start

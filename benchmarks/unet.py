@@ -7,6 +7,7 @@ import diffusers
 import torch
 import torch.distributed as dist
 
+import wrapper
 from benchmarks import measures, saved
 from harness.ranks import Ranks
 from harness.tensors import distance, noise
@@ -40,9 +41,9 @@ def _work_like_a_band(unet):
     """
     for name, module in unet.named_modules():
         if name.endswith(("attn1.to_k", "attn1.to_v")):
-            module.register_forward_hook(lambda _, args, tokens: tokens.repeat(1, 2, 1))
+            module.register_forward_hook(wrapper.tokenwise(lambda _, args, tokens: tokens.repeat(1, 2, 1)))
         if isinstance(module, torch.nn.GroupNorm):
-            module.register_forward_pre_hook(lambda *_: dist.barrier())
+            module.register_forward_pre_hook(wrapper.tokenwise(lambda *_: dist.barrier()))
 
 
 def prepare():

@@ -27,6 +27,7 @@ def counting_tokens(pipe):
     """A list that gets the number of tokens in each call of an attention layer. It checks what really ran."""
     counts = []
 
+    @wrapper.tokenwise
     def count(module, args, kwargs):
         if len(args) > 1 and args[0].ndim == 2:  # Cosmos 3 has text and media, with no batch axis.
             return counts.append(len(args[0]) + len(args[1]))
@@ -113,7 +114,7 @@ def forward_arguments(name, pipe, model=None, **changes):
     """The arguments of the first forward that the stock pipeline makes."""
     seen = []
     model = model or pipe.transformer
-    handle = model.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True)
+    handle = model.register_forward_pre_hook(wrapper.tokenwise(lambda _, *given: seen.append(given)), with_kwargs=True)
     call(name, pipe, **changes)
     handle.remove()
     return seen[0]

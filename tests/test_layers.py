@@ -11,7 +11,7 @@ LAYERS = [
     "plans",
     "runtime spatial",
     "cache memory",
-    "flux qwen wan zimage cogvideox mochi sdxl models families patching",
+    "flux qwen wan zimage cogvideox mochi sdxl models families",
     "checker",
     "pool",
     "inputs",

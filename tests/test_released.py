@@ -10,8 +10,6 @@ RELEASED = {
     "disable_fp8_transfers enable_cache enable_fp8_transfers initialize load_pipeline parallelize parallelize_vae "
     "register_plan restore shard_weights shutdown",
     ".distributed": "all_reduce all_to_all chunk gather",
-    ".families": "parallelize register_plan",
-    ".patching.plan": _PLAN_LANGUAGE,
     ".sdxl.sdxl_xfuser": "parallelize_unet",
     **{
         f".{family}.{family}_xfuser": "parallelize_transformer"

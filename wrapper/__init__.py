@@ -23,11 +23,13 @@ if TYPE_CHECKING:
         UsageError,
         WrapperError,
     )
-    from .families import parallelize, parallelize_model, register_plan
+    from .families import parallelize, parallelize_model
     from .memory.loading import load_pipeline
     from .memory.sharding import shard_weights
     from .memory.vae import parallelize_vae
+    from .plans.foreign_code import tokenwise
     from .plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+    from .plans.registry import register_plan
     from .pool.pool import Pool
     from .results.videos import save_video
     from .runtime.description import describe
@@ -40,15 +42,15 @@ __all__ = [
     "Residuals", "Split", "StateError", "TaylorSeer", "TwoCalls", "UnsupportedError", "UsageError", "Workload", "World",
     "WrapperError", "cache_summary", "check_plan", "describe", "disable_cache", "disable_fp8_transfers",
     "enable_cache", "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_model",
-    "parallelize_vae", "register_plan", "restore", "save_video", "shard_weights", "shutdown",
+    "parallelize_vae", "register_plan", "restore", "save_video", "shard_weights", "shutdown", "tokenwise",
 ]  # fmt: skip
 
 # Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
 # `families` find the plans registered.
 _HOMES = (
-    "errors", "degrees", "cache.settings", "pool.pool", "distributed.world", "plans.language", "families",
-    "runtime.pipeline", "runtime.division", "runtime.description", "cache.feature", "memory.vae", "memory.sharding",
-    "memory.loading", "checker.check", "results.videos",
+    "errors", "degrees", "cache.settings", "pool.pool", "distributed.world", "plans.language", "plans.foreign_code",
+    "families", "plans.registry", "runtime.pipeline", "runtime.division", "runtime.description", "cache.feature",
+    "memory.vae", "memory.sharding", "memory.loading", "checker.check", "results.videos",
 )  # fmt: skip
 
 _cpu_xfuser.install()

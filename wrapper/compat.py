@@ -16,9 +16,17 @@ from torch import Tensor, nn
 from torch.distributed.distributed_c10d import AllToAllOptions
 from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
 from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["AllToAllOptions", "process_group_named", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = [
+    "AllToAllOptions",
+    "process_group_named",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 functional_collectives = torch.ops._c10d_functional
 without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -85,8 +93,24 @@ def forward_slots(module: nn.Module) -> list[tuple[object, str]]:
     return slots
 
 
-def torch_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
-    return module._forward_pre_hooks, module._forward_hooks
+def torch_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+
+
+def global_torch_hooks() -> list[Any]:
+    """Those that `torch.nn.modules.module.register_module_forward_hook` and its kin have put on every module."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global_{kind}_hooks").values()]
+
+
+def hooks_registered() -> int:
+    """It rises whenever anything in this process registers one of torch's hooks."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What calling the module does, unless it is compiled."""
+    return module._call_impl(*args, **kwargs)
 
 
 def function_modes() -> list[torch.overrides.TorchFunctionMode]:
@@ -167,6 +191,12 @@ def missing_backends(transformers_class: Any) -> list[str]:
 
 def active_attention_backend() -> str:
     return _AttentionBackendRegistry.get_active_backend()[0].value
+
+
+def backend_of(processor: object) -> str:
+    """The attention backend that has been set on it. Empty if it uses the active one."""
+    backend = getattr(processor, "_attention_backend", None) or ""
+    return getattr(backend, "value", backend)
 
 
 def is_attention_processor(value: object) -> bool:

@@ -7,11 +7,11 @@ from torch import nn
 from .compat import uncompiled
 from .errors import ArgumentTypeError
 from .plans.language import Plan
-from .plans.registry import check_pipelines_exist, import_models, register_plan
+from .plans.registry import check_pipelines_exist, import_models
 from .runtime.division import divide, divide_model
 from .runtime.pipeline import Pipeline
 
-__all__ = ["parallelize", "parallelize_model", "register_plan"]
+__all__ = ["parallelize", "parallelize_model"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

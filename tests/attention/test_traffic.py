@@ -14,6 +14,8 @@ from tests.parity import TOLERANCE, build, call, error_of, result_of
 from tests.tiny.qwen import embeddings
 from wrapper import reports
 from wrapper.attention import kernels
+from wrapper.attention.schedule import choose_schedule
+from wrapper.costs import Link
 from wrapper.distributed.collectives import Transfer
 
 BLOCKS = {"flux": "transformer_blocks", "qwen": "transformer_blocks", "wan": "blocks", "zimage": "layers"}
@@ -31,6 +33,7 @@ def _last_block(name, fp8=False, **changes):
             traffic.operators.append("wait")
         return wait(transfer)
 
+    @wrapper.tokenwise
     def start(*_):
         traffic.__init__()
         watching.enter_context(traffic)
@@ -38,7 +41,7 @@ def _last_block(name, fp8=False, **changes):
 
     wait, watching, block = Transfer.wait, ExitStack(), getattr(pipe.transformer, BLOCKS[name])[-1]
     block.register_forward_pre_hook(start)
-    block.register_forward_hook(lambda *_: watching.close())
+    block.register_forward_hook(wrapper.tokenwise(lambda *_: watching.close()))
     result_of(name, pipe, grid=(4, 4), num_inference_steps=1, **changes)
     return traffic.sent, traffic.operators
 
@@ -123,6 +126,29 @@ def test_the_users_backend_is_the_local_kernel_unless_it_would_lose_a_mask(ranks
     for plain, masked in ranks.run(layout, _backends, how):
         assert plain == ({"_native_flash"}, 0, True)
         assert masked == ({"native"}, 1, True)
+
+
+@pytest.mark.parametrize("layout", ["R2"])
+def test_a_slow_link_does_not_swap_the_users_backend(ranks, layout):
+    ranks.exchange = None
+    for native, own, wrapped in ranks.run(layout, _on_a_slow_link):
+        assert (native, own) == (set(), {"_native_flash"}) and wrapped < TOLERANCE
+
+
+def _on_a_slow_link():
+    pipe, used = wrapper.parallelize(build("flux")), []
+    for backend in ("native", "_native_flash"):
+        pipe.transformer.set_attention_backend(backend)
+        choose_schedule.cache_clear()
+        with (
+            patch.object(Link, "best_exchange", return_value="overlapped"),
+            patch.object(kernels, "dispatch_attention_fn", wraps=kernels.dispatch_attention_fn) as dispatch,
+        ):
+            actual = result_of("flux", pipe)
+        used.append({kernels.resolve(item.kwargs["backend"]) for item in dispatch.call_args_list})
+    pipe.transformer.set_attention_backend("native")
+    choose_schedule.cache_clear()
+    return *used, distance(actual, result_of("flux", build("flux")))
 
 
 def _backends(how):

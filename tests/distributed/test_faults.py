@@ -67,6 +67,7 @@ def _on_rank(rank, step, action):
     return {"callback_on_step_end": callback}
 
 
+@wrapper.tokenwise
 def _run_out_of_memory(*_):
     raise torch.OutOfMemoryError("No room for 3 GiB.")
 

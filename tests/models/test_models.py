@@ -62,7 +62,7 @@ def _image_tokens_in_the_controlnet(name):
     def count(pipe):
         tokens = []
         feed_forward = pipe.controlnet.transformer_blocks[0].ff
-        feed_forward.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+        feed_forward.register_forward_pre_hook(wrapper.tokenwise(lambda _, args: tokens.append(args[0].shape[1])))
         result_of(name, pipe)
         return tokens[0]
 
@@ -181,7 +181,7 @@ def _grouped():
     mask, pipes = on_device(noise(1, 4, 1, 22)), (wrapper.parallelize(build("krea2")), stock)
     for block in (block for each in pipes for block in each.transformer.transformer_blocks):
         block.attn.register_forward_pre_hook(
-            lambda _, a, named: (a, named | {"attention_mask": mask}), with_kwargs=True
+            wrapper.tokenwise(lambda _, a, named: (a, named | {"attention_mask": mask})), with_kwargs=True
         )
     return compiled, as_fp8, distance(*gradients), distance(*(result_of("krea2", each) for each in pipes))
 

@@ -84,6 +84,7 @@ def _lora(name, before):
     return outcomes, [distance(result, plain) for result, _ in wrapped]
 
 
+@wrapper.tokenwise
 class DoubledValues(FluxAttnProcessor):
     """Calls its base, but with other values: those sent early would be wrong."""
 
@@ -91,6 +92,7 @@ class DoubledValues(FluxAttnProcessor):
         return super().__call__(attn, 2 * hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
 
+@wrapper.tokenwise
 class Delegating:
     def __init__(self):
         self.inner = FluxAttnProcessor()
@@ -99,6 +101,7 @@ class Delegating:
         return self.inner(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
 
+@wrapper.tokenwise
 class OwnProcessor:
     """Shares no code with diffusers' processors."""
 
@@ -127,6 +130,7 @@ class HandWrittenSoftmax(OwnProcessor):
         return torch.einsum("bhqk,bkhd->bqhd", torch.einsum("bqhd,bkhd->bhqk", query, key).softmax(-1), value)
 
 
+@wrapper.tokenwise
 class SometimesHandWritten(HandWrittenSoftmax):
     def attend(self, *tensors):
         return renamed_dispatch(*tensors) if tensors[0].shape[0] > 100 else super().attend(*tensors)
@@ -149,7 +153,7 @@ class NunchakuFluxFP16AttnProcessor(OwnProcessor):
 @pytest.mark.parametrize("layout", ["U2xR2"])
 @pytest.mark.parametrize("processor", [FluxAttnProcessor, DoubledValues, Delegating, TorchAttention, RenamedDispatch])
 @ORDERS
-def test_other_processors(ranks, layout, processor, before):
+def test_other_processors_that_are_declared(ranks, layout, processor, before):
     assert_exact(ranks.run(layout, _with_processor, processor, before), layout)
 
 
@@ -173,7 +177,7 @@ def _set_processor(processor, pipe):
         (NunchakuFluxFP16AttnProcessor, True, "Use NunchakuFluxFA2Processor"),
     ],
 )
-def test_a_processor_that_cannot_be_made_parallel_is_refused(ranks, layout, processor, before, expected):
+def test_a_declared_processor_that_cannot_be_made_parallel_is_refused(ranks, layout, processor, before, expected):
     for message, recovered in ranks.run(layout, _refused_processor, processor, before):
         assert processor.__name__ in message and expected in message
         assert_exact([[recovered]], layout)

@@ -137,6 +137,7 @@ def _subclass_with_preview(subclass):
     return [compare("wan", stock, wrapped, callback_on_step_end=callback, output_type="pt", num_frames=1)]
 
 
+@wrapper.tokenwise
 class LearnsFromTheFirstForward(ModelHook):
     """As group offloading does when it has streams, which need a card."""
 

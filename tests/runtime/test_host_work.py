@@ -23,11 +23,12 @@ def watch(module):
     """A list that gets the Traffic of each call of `module`."""
     calls = []
 
+    @wrapper.tokenwise
     def start(*_):
         calls.append(Traffic().__enter__())
 
     module.register_forward_pre_hook(start)
-    module.register_forward_hook(lambda *_: calls[-1].__exit__(None, None, None))
+    module.register_forward_hook(wrapper.tokenwise(lambda *_: calls[-1].__exit__(None, None, None)))
     return calls
 
 

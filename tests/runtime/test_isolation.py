@@ -170,6 +170,7 @@ def test_an_unwrapped_pipeline_in_another_thread_is_untouched(ranks, layout):
 def _bystander_thread():
     pipe, other, results = wrapper.parallelize(build("flux")), build("flux"), []
 
+    @wrapper.tokenwise
     def meanwhile(*_):
         if not results:
             with ThreadPoolExecutor(1) as thread:

@@ -41,6 +41,7 @@ def test_an_attentions_values_are_gone_before_the_next(ranks, layout, exchange):
 def _most_values_alive():
     pipe, values, alive = wrapper.parallelize(build("flux")), [], []
 
+    @wrapper.tokenwise
     def note(layer, args, output):
         values.append(weakref.ref(output.untyped_storage()))
         alive.append(sum(value() is not None for value in values))

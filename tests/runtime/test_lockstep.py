@@ -91,6 +91,10 @@ def layers_forward(pipe):
     return patch.object(pipe.transformer.x_embedder, "forward", lambda tokens: 2 * forward(tokens))
 
 
+def attention_backend(pipe):
+    return diffusers.attention_backend("_native_math")
+
+
 def autocast(pipe):
     return torch.autocast(rank_process.world.device.type, torch.bfloat16)
 
@@ -145,9 +149,10 @@ AROUND = {
     weights: "proj_mlp.weight",
     text_encoder: "encoder_hidden_states",
     text_length: "encoder_hidden_states",
-    steering_hook: "transformer.x_embedder",
+    steering_hook: "FluxTransformer2DModel at x_embedder",
     looking_hook: None,
     layers_forward: "x_embedder.forward",
+    attention_backend: "attention backend",
     autocast: "autocast",
 }
 IN_CALLBACK = {

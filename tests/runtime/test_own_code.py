@@ -53,38 +53,40 @@ def _replace(model, where, forward, undo):
 
 
 @pytest.mark.parametrize("layout", ["U2", "C2"])
-def test_a_forward_that_skips_blocks_is_refused_with_the_remedy(ranks, layout):
-    for messages, recovered in ranks.run(layout, _skipping):
-        assert all("wrapper.enable_cache" in message for message in messages), messages
+def test_a_forward_that_skips_blocks_runs_whole_or_is_refused(ranks, layout):
+    for distances, bypassing, uneven, recovered in ranks.run(layout, _skipping):
+        assert max(distances) < TOLERANCE
+        assert "wrapper.enable_cache" in bypassing and "The ranks disagree" in uneven
         assert_exact([[recovered]], layout)
 
 
 def _skipping():
-    messages = []
-    for where, before in [
-        ("class", True),
-        ("class", False),
-        ("instance", True),
-        ("instance", False),
-        ("subclass", True),
-    ]:
+    def result(where, wrap_at=None, skips=True):
         pipe = build("flux")
-        # Ranks see different tokens, and may decide differently.
-        pipe.transformer.decides_to_skip = lambda where=where: where != "class" or rank_process.world.rank == 0
+        pipe.transformer.decides_to_skip = lambda: skips
         with ExitStack() as undo:
             steps = [functools.partial(_replace, pipe.transformer, where, reusing_a_residual, undo)]
-            steps.insert(int(before), functools.partial(wrapper.parallelize, pipe))
+            if wrap_at is not None:
+                steps.insert(wrap_at, functools.partial(wrapper.parallelize, pipe))
             for step in steps:
                 step()
-            messages.append(error_of(result_of, "flux", pipe))
-    return messages, compare("flux", build("flux"), wrapper.parallelize(build("flux")))
+            return result_of("flux", pipe)
+
+    cases = [("class", 0), ("class", 1), ("instance", 1), ("subclass", 1)]
+    return (
+        [distance(result(where, wrap_at), result(where)) for where, wrap_at in cases],
+        error_of(result, "instance", 0),
+        error_of(result, "subclass", 1, skips=rank_process.world.rank == 0),
+        compare("flux", build("flux"), wrapper.parallelize(build("flux"))),
+    )
 
 
 @pytest.mark.parametrize("layout", ["C2"])
 @pytest.mark.parametrize("before", [True, False])
 @pytest.mark.parametrize("name", ["flux", "wan"])
-def test_a_forward_that_counts_and_calls_the_one_before_is_exact_and_divided(ranks, layout, name, before):
-    assert_exact(ranks.run(layout, _counting, name, before), layout)
+def test_a_forward_that_counts_and_calls_the_one_before_is_exact(ranks, layout, name, before):
+    """One that was there before wrapping would get shards, so it runs whole."""
+    assert_exact(ranks.run(layout, _counting, name, before), None if before else layout)
 
 
 def _counting(name, before):

@@ -50,8 +50,8 @@ def _with_a_registered_plan():
     wrapper.parallelize(OnlyATransformer(model))
     wrapper.register_plan(diffusers.PAN2Transformer3DModel, ours)
     outputs = []
-    model.transformer_blocks[0].register_forward_hook(lambda _, args, output: outputs.extend(output))
-    return distance(model(*arguments).sample, expected), *(tokens.shape[1] for tokens in outputs)
+    model.transformer_blocks[0].register_forward_hook(wrapper.tokenwise(lambda *call: outputs.extend(call[2])))
+    return distance(model(*arguments).sample, expected), *(tokens.shape[1] for tokens in outputs[-2:])
 
 
 WRONG_PLANS = [
@@ -140,6 +140,7 @@ def _per_token_timesteps():
         return distance(wrapper.parallelize(pipe).transformer(*args, **kwargs), expected)
 
 
+@wrapper.tokenwise
 class NarrowerBlock(diffusers.models.transformers.transformer_qwenimage.QwenImageTransformerBlock):
     """Like the blocks of Nunchaku's subclass, it lacks an argument that the plan names."""
 

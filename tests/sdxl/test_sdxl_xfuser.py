@@ -78,7 +78,7 @@ def test_stale_activations_are_exact_when_nothing_changes(ranks, layout):
 def _standing_still():
     def predictions(pipe):
         seen = []
-        pipe.unet.register_forward_pre_hook(lambda _, args: (args[0], 500))
+        pipe.unet.register_forward_pre_hook(wrapper.tokenwise(lambda _, args: (args[0], 500)))
         pipe.scheduler.scale_model_input = lambda latents, _: latents
         pipe.scheduler.step = lambda prediction, _, latents, **kwargs: (seen.append(prediction), latents)[1:]
         call("sd", pipe, grid=(9, 3), num_inference_steps=3)

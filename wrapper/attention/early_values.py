@@ -6,10 +6,11 @@ import torch
 from diffusers.models.attention_processor import Attention
 from torch import Tensor
 
-from ..compat import function_modes
+from ..compat import backend_of, function_modes
 from ..distributed.layout import Layout
 from ..distributed.segments import join
 from ..reports import note_exchange, note_fallback
+from .kernels import is_native
 from .overlapped import OverlappedAttention
 from .parallel import required_exchange
 from .schedule import choose_schedule
@@ -20,12 +21,13 @@ def send_values_early(
 ) -> tuple[Attention, OverlappedAttention | None]:
     """What the processor should take for `attn`, and the attention that has begun, if the schedule is overlapped."""
     tokens, held = layout.shard(segments)
-    if tokens.whole or torch.is_grad_enabled() or function_modes():
+    if tokens.whole or layout.keeps_stock_order or torch.is_grad_enabled() or function_modes():
         return attn, None
     # The values are not there yet, and are taken to be as large as their input. That decides speed and nothing else.
     vector_bytes = hidden_states.shape[0] * hidden_states.shape[-1] * hidden_states.itemsize // attn.heads
     shapes = (tokens.numbers, tokens.numbers, attn.heads, vector_bytes)
-    schedule = choose_schedule(layout.grid, *shapes, required_exchange(layout.options.fp8))
+    has_own_backend = not is_native(backend_of(attn.processor))
+    schedule = choose_schedule(layout.grid, *shapes, required_exchange(layout.options.fp8), has_own_backend)
     if schedule.exchange == "packed":
         return attn, None
     if attn.fused_projections:

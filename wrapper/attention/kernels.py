@@ -37,9 +37,13 @@ def resolve(backend: str) -> str:
     return backend or active_attention_backend()
 
 
+def is_native(backend: str) -> bool:
+    return resolve(backend) == "native"
+
+
 def note_if_unused(backend: str, user: str) -> None:
     """For callers of `attend_partly`, which always runs torch's own kernels."""
-    if resolve(backend) != "native" and not torch.compiler.is_dynamo_compiling():
+    if not is_native(backend) and not torch.compiler.is_dynamo_compiling():
         note_fallback(f"{user} needs the log-sum-exp, so it uses torch's kernels and not {resolve(backend)}.")
 
 

@@ -6,6 +6,7 @@ from ..costs import Exchange
 from ..distributed.collectives import needs_gradient
 from ..distributed.mesh import Grid
 from ..reports import note_exchange, note_fallback
+from .kernels import is_native
 from .overlapped import OverlappedAttention
 from .packed import attend_packed
 from .schedule import choose_schedule
@@ -26,7 +27,7 @@ def parallel_attention(
     """Tensors are (batch, held tokens, heads, head_dim). `queries` and `keys` are their `Tokens.numbers`."""
     batch, _, heads, head_dim = value.shape
     shapes = (queries, keys, heads, batch * head_dim * value.itemsize)
-    schedule = choose_schedule(grid, *shapes, required_exchange(fp8))
+    schedule = choose_schedule(grid, *shapes, required_exchange(fp8), not is_native(backend))
     if schedule.exchange == "overlapped" and needs_gradient(query, key, value):
         note_fallback("Attention that needs gradients uses the packed exchange, so its transfers are not hidden.")
         schedule = choose_schedule(grid, *shapes, "packed")

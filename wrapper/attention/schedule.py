@@ -68,14 +68,17 @@ def choose_schedule(
     heads: int,
     vector_bytes: int,
     exchange: Exchange | None = None,
+    has_own_backend: bool = False,
 ) -> Schedule:
     """The schedule for these `Tokens.numbers`. `vector_bytes` is what one head of one token takes, over the batch.
 
-    Unless `exchange` or the user has settled it, the link decides between the two kinds.
+    Unless `exchange` or the user has settled it, the link decides between the two kinds. It never chooses
+    overlapped Ring, which runs torch's kernels, for a user who has chosen another backend.
     """
     query_tokens, key_tokens = (Tokens.from_numbers(numbers, grid.ranks.size) for numbers in (queries, keys))
     vectors = vectors_sent(heads, query_tokens.length, key_tokens.length, grid.ulysses.size, grid.ring.size)
-    best = "packed" if grid.link is None else grid.link.best_exchange(vectors * vector_bytes)
+    needs_packing = has_own_backend and grid.ring.size > 1
+    best = "packed" if grid.link is None or needs_packing else grid.link.best_exchange(vectors * vector_bytes)
     return make_schedule(grid, query_tokens, key_tokens, heads, exchange or grid.exchange or best)
 
 

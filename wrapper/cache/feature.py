@@ -34,7 +34,7 @@ class BranchSummary:
 
 
 class _Caching(Feature):
-    needs_ranks = False
+    needs_ranks, remembers_steps = False, True
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache

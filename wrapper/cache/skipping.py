@@ -15,10 +15,9 @@ from ..distributed.collectives import Group, all_gather
 from ..distributed.layout import History
 from ..errors import PlanError
 from ..plans.language import Arguments, Blocks
-from ..plans.paths import positional_names
+from ..plans.paths import bind, positional_names
 from ..runtime.forward import Forward
 from ..runtime.hooks import Call, Hook, around
-from ..runtime.model import bind
 from .settings import Policy
 from .span import Span, Tensors
 

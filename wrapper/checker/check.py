@@ -16,11 +16,11 @@ from ..degrees import Degrees
 from ..errors import PlanError, UnsupportedError, UsageError, WrapperError
 from ..families import check_is_plan
 from ..plans.language import LOCAL, Arguments, Plan
-from ..plans.paths import find
+from ..plans.paths import bind, find
 from ..plans.validation import validate_plan
 from ..runtime.adapter import required_denoisers
 from ..runtime.division import plan_of
-from ..runtime.model import ParallelModel, bind
+from ..runtime.model import ParallelModel
 from ..runtime.pipeline import restore
 from .trial import TOLERANCE, Trial, distance
 

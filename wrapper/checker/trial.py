@@ -18,11 +18,12 @@ from ..degrees import Degrees
 from ..distributed.layout import Layout
 from ..distributed.mesh import Mesh
 from ..plans.language import Arguments, Plan
+from ..plans.paths import unbind
 from ..runtime.binding import Binding
+from ..runtime.foreign_sites import ForeignSites
 from ..runtime.forward import Forward
 from ..runtime.generation import Generation
 from ..runtime.hooks import attached
-from ..runtime.model import unbind
 from .threads import on_threads
 
 TOLERANCE = 1e-4  # in fp32. A mask that is left out moves a result by some thousandths.
@@ -56,7 +57,8 @@ class Trial:
 
         def run(mesh: Mesh) -> list[Tensor]:
             model, binding = models[mesh.whole.ranks.rank], bindings[mesh.whole.ranks.rank]
-            forward = Forward(model, self._fresh_arguments(), Generation(mesh, {model: self.plan}), binding, None)
+            generation = Generation(mesh, {model: self.plan}, ForeignSites(mesh, {}))
+            forward = Forward(model, self._fresh_arguments(), self.positional, generation, binding, None)
             with ExitStack() as hooks:
                 forward.attach(hooks)
                 hooks.enter_context(_watching(model, watcher and partial(watcher, forward.layout)))

@@ -146,11 +146,15 @@ def _fingerprint_tensor(tensor: Tensor) -> str | _Sketch:
     description = f"a {tensor.dtype} tensor {tuple(tensor.shape)}"
     if not tensor.is_floating_point():
         return f"{description} with hash {_hash(tensor.cpu().numpy().tobytes())}"
+    tolerance = max(1e-5, 2 * torch.finfo(tensor.dtype).eps)
+    return _Sketch(description, projection_of(tensor).cpu().numpy(), tolerance)
+
+
+def projection_of(tensor: Tensor) -> Tensor:
+    """A few numbers in fp32, on the tensor's device, that are about as far from another's as the tensors are."""
     rows = tensor.new_zeros(-(-tensor.numel() // _SKETCH_SIZE), _SKETCH_SIZE, dtype=torch.float32)
     rows.view(-1)[: tensor.numel()].view(tensor.shape).copy_(tensor)
-    rows.nan_to_num_(1.0, 2.0, -2.0).mul_(_sketch_weights(len(rows)).to(rows.device))
-    tolerance = max(1e-5, 2 * torch.finfo(tensor.dtype).eps)
-    return _Sketch(description, rows.sum(0).cpu().numpy(), tolerance)
+    return rows.nan_to_num_(1.0, 2.0, -2.0).mul_(_sketch_weights(len(rows)).to(rows.device)).sum(0)
 
 
 @functools.lru_cache(16)

@@ -124,6 +124,8 @@ class Group:
 
 def all_gather(tensor: Tensor, lengths: Sequence[int], group: Group) -> Tensor:
     """The members' tensors joined along axis 0. Member i has `lengths[i]` rows."""
+    if tensor.is_complex():  # Some rotary embeddings are, and gloo sends none.
+        return torch.view_as_complex(all_gather(torch.view_as_real(tensor), lengths, group))
     return group.route([lengths[group.rank]] * group.size, lengths).run(torch.cat([tensor] * group.size))
 
 

@@ -51,6 +51,8 @@ class Layout:
         self.segments: dict[str, Segment] = {}
         self.notes: dict[str, Any] = {}  # whatever one of a plan's rules leaves for another
         self.entry = "prepare"  # the entry of the plan that is being applied, for error messages
+        self.keeps_stock_order = False  # whether someone's code may notice in which order the layers run
+        self.joint_runs: frozenset[tuple[str, ...]] = frozenset()  # the orders in which the model joins segments
         self._origins: dict[str, str] = {}
         self._shards: dict[tuple[str, ...], tuple[Tokens, int]] = {}
 
@@ -88,14 +90,31 @@ class Layout:
 
     def gather(self, tensor: Tensor, *names: str, dim: int = 1) -> Tensor:
         """The whole tensor, from each rank's part of these segments along `dim`."""
-        ranks = self.grid.ranks
         if self._length(tensor, dim) != self.held(*names):
             raise self.mismatch(f"The plan's {self.entry} has length {tensor.shape[dim]} along dim={dim}", names)
+        return self.gather_along(tensor, names, dim)
+
+    def take_along(self, tensor: Tensor, names: tuple[str, ...], dim: int) -> Tensor:
+        """`split`, for an axis that is known to be these segments'."""
+        return self.tokens(names).take_held(tensor, dim, self.grid.ranks.rank).contiguous()
+
+    def gather_along(self, tensor: Tensor, names: tuple[str, ...], dim: int) -> Tensor:
+        """`gather`, for an axis that is known to be these segments'."""
+        ranks = self.grid.ranks
         parts = []
         for segment, part in self.tokens(names).held_parts(tensor.movedim(dim, 0), 0, ranks.rank):
             lengths = [segment.owned(rank) for rank in range(ranks.size)]
             parts.append(segment.reorder(all_gather(segment.keep_owned(part, 0, ranks.rank), lengths, ranks)))
         return join(parts, 0).movedim(0, dim).contiguous()
+
+    def segments_of_length(self, length: int) -> tuple[str, ...]:
+        """The one run of divided tokens that is this long, of all that the plan names. Empty if there is none."""
+        runs = {(name,) for name in self.segments} | self._shards.keys() | self.joint_runs
+        known = [names for names in sorted(runs) if self.segments.keys() >= set(names)]
+        fitting = [names for names in known if self.tokens(names).length == length and not self.tokens(names).whole]
+        # Runs that are cut alike are gathered alike.
+        cuts = {Tokens([item for item in self.tokens(names).segments if item.length]).numbers for names in fitting}
+        return fitting[0] if len(cuts) == 1 else ()
 
     def tokens(self, names: tuple[str, ...]) -> Tokens:
         return self.shard(names)[0]

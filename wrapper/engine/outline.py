@@ -16,12 +16,13 @@ from torch import nn
 
 from ..degrees import Degrees, Workload
 from ..errors import UsageError
-from ..families import check_is_plan, register_plan
+from ..families import check_is_plan
 from ..hub import commit_of
 from ..memory.components import class_names_in, dropped_by
 from ..memory.modular import is_modular, modular_pipeline, read_index, saved_components
 from ..plans.language import LOCAL
 from ..plans.paths import find
+from ..plans.registry import register_plan
 from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
 from ..runtime.division import plan_of
 from ..traits import FULLER_PIPELINES

@@ -140,8 +140,13 @@ class _DividedForward(PlannedForward):
         with mesh.collective_call(), self.lock:
             if generation is not None and generation.lockstep is not None:
                 generation.lockstep.meet_after_callbacks()  # The last step's callback may be the cause of a difference.
-            check_agreement({f"the input of {name}": sample, name: ModelState(model)}, mesh, _REMEDY)
             assert self.plan is not None
+            values = {f"the input of {name}": sample, name: ModelState(model)}
+            own = self.foreign_code(self.plan)
+            # Its own hooks stand outside this forward.
+            if any(check_agreement(values, mesh, _REMEDY, bool(own.replaced or own.hooked - {""}))):
+                note_fallback(f"The VAE's {name} ran whole, so that your hook or layer in it gets whole tensors.")
+                return self.__wrapped__(sample, *args, **kwargs)
             binding, layout = self.binding(self.plan), Layout(mesh.whole)
             if self.plan.layers:
                 if sample.shape[-2] % self.unit or sample.shape[-2] // self.unit < mesh.size:

@@ -21,6 +21,10 @@ from .paths import find, positional_names
 _REMEDY = "Write a plan for it and pass that to wrapper.parallelize(pipe, plan=...)."
 
 
+class DerivedPlan(Plan):
+    """One that nobody has written for its model."""
+
+
 def plan_from_diffusers(model: ModelMixin) -> Plan:
     inputs: dict[str, dict[str | int, Rule]] = defaultdict(dict)
     outputs: dict[str, OutputRule] = {}
@@ -48,7 +52,7 @@ def plan_from_diffusers(model: ModelMixin) -> Plan:
     attention = {path: _attend if path.startswith(divided) else LOCAL for path in _attention_paths(model)}
     lists = [path.partition(".")[0] + ".*" for path, rule in attention.items() if rule is _attend and ".*." in path]
     blocks = dict.fromkeys(lists, Blocks(("tokens",))) if len(set(lists)) == 1 else {}
-    return Plan(inputs=dict(inputs), outputs=outputs, attention=attention, blocks=blocks)
+    return DerivedPlan(inputs=dict(inputs), outputs=outputs, attention=attention, blocks=blocks)
 
 
 def _attention_paths(model: nn.Module) -> list[str]:

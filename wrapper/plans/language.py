@@ -190,6 +190,8 @@ class Plan:
         guidance: How the pipelines run their two branches.
         pipelines: The modules or packages whose pipelines are known to keep to `guidance`.
         refused_processors: A remedy for each name of a processor class that cannot be divided.
+        gathers_for_layers: False if joining the ranks' shards at a layer would not give what one rank has there, as
+            when `prepare` reorders tokens. A forward with a user's hook or layer then runs whole.
 
     Example:
         >>> plan = Plan(
@@ -210,3 +212,4 @@ class Plan:
     guidance: TwoCalls | Batched | None = None
     pipelines: tuple[str, ...] = ()
     refused_processors: Mapping[str, str] = field(default_factory=dict)
+    gathers_for_layers: bool = True

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+from typing import Any
 
 from torch import nn
 
@@ -56,3 +57,14 @@ def takes_position(module: nn.Module, position: int) -> bool:
     return position in range(len(positional_names(module))) or any(
         item.kind is item.VAR_POSITIONAL for item in parameters
     )
+
+
+def bind(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A forward's arguments by name."""
+    return {**{name_at(module, position): value for position, value in enumerate(args)}, **kwargs}
+
+
+def unbind(arguments: dict[str, Any], positional: int) -> tuple[list[Any], dict[str, Any]]:
+    """Undo `bind`. Other people's hooks and decorators care how an argument was passed."""
+    items = list(arguments.items())
+    return [value for _, value in items[:positional]], dict(items[positional:])

@@ -50,6 +50,11 @@ def registered_plan(model: nn.Module) -> Plan | None:
     return None
 
 
+def is_inherited(plan: Plan, model: nn.Module) -> bool:
+    """Whether it is a base class's, which nobody has said to fit this class too."""
+    return plan is registered_plan(model) and type(model) not in _plans
+
+
 @functools.cache
 def import_file_for(module: str) -> None:
     """diffusers' `transformer_ltx2` and `autoencoder_kl_ltx2` have `wrapper.models.ltx2`, and so on."""

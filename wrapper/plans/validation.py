@@ -9,6 +9,7 @@ from ..attention.processor import Processor, unusable_processor
 from ..attention.redirect import Site, call_sites
 from ..compat import diffusers_hooks, has_context_parallelism, is_attention_processor
 from ..errors import PlanError, UnsupportedError
+from .foreign_code import is_foreign_processor
 from .language import LOCAL, Batched, OutputRule, Plan, Split
 from .paths import find, forward_parameters, positional_names, takes_position
 
@@ -59,8 +60,8 @@ def only_splits(rule: OutputRule) -> bool:
     return all(isinstance(item, Split) for item in items)
 
 
-def processor_sites(processor: Processor, plan: Plan) -> tuple[Site, ...]:
-    """The names to redirect for this processor. Raises if it cannot be made parallel."""
+def processor_sites(processor: Processor, model: nn.Module, plan: Plan) -> tuple[Site, ...]:
+    """The names to redirect for this processor. Raises if it cannot be made parallel, and will not run whole."""
     for base in type(processor).__mro__:
         if base.__name__ in plan.refused_processors:
             remedy = plan.refused_processors[base.__name__]
@@ -72,7 +73,7 @@ def processor_sites(processor: Processor, plan: Plan) -> tuple[Site, ...]:
     # A processor may hand the work to another that it keeps.
     inner = filter(is_attention_processor, getattr(processor, "__dict__", {}).values())
     sites = tuple(site for candidate in (processor, *inner) for site in call_sites(candidate.__class__))  # type: ignore[arg-type]
-    if not sites:
+    if not sites and not is_foreign_processor(processor, model, plan):
         raise unusable_processor(processor)
     return sites
 
@@ -88,7 +89,7 @@ def _validate_attention(model: nn.Module, plan: Plan) -> None:
                 raise PlanError(
                     f"The plan's attention[{path!r}] names a {type(module).__name__}, which has no processor."
                 )
-            processor_sites(module.processor, plan)  # type: ignore[arg-type]
+            processor_sites(module.processor, model, plan)  # type: ignore[arg-type]
     for path, module in model.named_modules():
         if hasattr(module, "processor") and module not in covered:
             raise PlanError(

@@ -6,7 +6,7 @@ modules are stock, so that users and diffusers can change them freely, and two m
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,10 +17,11 @@ from ..attention.processor import ParallelProcessor, parallel_class_for
 from ..attention.redirect import Site, receiver
 from ..compat import CHECKPOINT_FUNCTION, children_of
 from ..distributed.layout import Layout
+from ..plans.foreign_code import walk
 from ..plans.language import LOCAL, Arguments, LayerRule, OutputRule, Plan, Rule
 from ..plans.local_attention import doubtful_local_attention, refuse_divided_keys
 from ..plans.paths import find, name_at, positional_names
-from ..plans.validation import only_splits, processor_sites, token_mixing_hook, validate_plan
+from ..plans.validation import processor_sites, token_mixing_hook, validate_plan
 from .hooks import Call, Hook, around, attached, replacing_methods
 
 
@@ -51,11 +52,14 @@ class Binding:
             if path
             for module in find(model, path)
         ]
-        self.blocks = [block for path in plan.blocks for block in find(model, path)]
-        self.gathering = [module for module, _, rule in self._outputs if not only_splits(rule)]
+        ruled = {module for module, *_ in (*self._inputs, *self._outputs)}
+        self.paths_with_rules = [path for path, module in walk(model) if module in ruled]
         self.mixing_hook = token_mixing_hook(model)
         self._doubtful = list(doubtful_local_attention(model, plan))
         self._is_checked = False
+        self._joint_runs = frozenset(
+            getattr(rule, "segments", ()) for rule in (*plan.attention.values(), *plan.blocks.values())
+        )
         self._layers: list[tuple[nn.Module, LayerRule]] = [
             (layer, rule) for kind, rule in plan.layers.items() for layer in model.modules() if isinstance(layer, kind)
         ]
@@ -66,16 +70,19 @@ class Binding:
                 continue
             for module in find(model, path):
                 stock: Any = module.processor
+                if not (sites := processor_sites(stock, model, plan)):  # It is foreign, and gets the whole tensors.
+                    continue
                 self._processors.append(
                     (module, parallel_class_for(stock.__class__)(stock, rule, f"attention[{path!r}]"))
                 )
-                self.sites.update({(id(site[0]), site[1]): site for site in processor_sites(stock, plan)})
+                self.sites.update({(id(site[0]), site[1]): site for site in sites})
 
     def fits(self, plan: Plan) -> bool:
         """Whether this is `plan`, and the model still has the modules, processors and hooks that it was bound to."""
         return plan is self.plan and self._structure.is_unchanged()
 
     def prepare(self, model: nn.Module, arguments: Arguments, layout: Layout) -> None:
+        layout.joint_runs = self._joint_runs
         if self.plan.check is not None and not self._is_checked:
             self.plan.check(model)
             self._is_checked = True
@@ -95,16 +102,16 @@ class Binding:
         return output if rule is None else _apply_output_rule("outputs['']", rule, layout, output)
 
     @contextmanager
-    def attached(self, model: nn.Module, layout: Layout) -> Iterator[None]:
-        """While this lasts, the stock forward runs on this rank's tokens."""
+    def attached(self, model: nn.Module, layout: Layout, whole: Container[nn.Module] = ()) -> Iterator[None]:
+        """While this lasts, the stock forward runs on this rank's tokens, but for the attention layers in `whole`."""
         try:
-            with attached(self._hooks(model, layout)):
+            with attached(self._hooks(model, layout, whole)):
                 yield
         finally:
             for _, processor in self._processors:
                 vars(processor).pop("layout", None)  # Its notes and history may hold tensors.
 
-    def _hooks(self, model: nn.Module, layout: Layout) -> Iterator[Hook]:
+    def _hooks(self, model: nn.Module, layout: Layout, whole: Container[nn.Module]) -> Iterator[Hook]:
         for module, rules in self._inputs:
             yield around(module, _with_inputs, rules, layout)
         for module, entry, rule in self._outputs:
@@ -114,8 +121,9 @@ class Binding:
         for layer, layer_rule in self._layers:
             yield from replacing_methods(layer, layer_rule(layer, layout))
         for module, processor in self._processors:
-            processor.layout = layout
-            yield vars(module), "processor", processor
+            if module not in whole:
+                processor.layout = layout
+                yield vars(module), "processor", processor
         yield from self.sites.values()
         yield vars(receiver), "has_stand_ins", True
         if (checkpoint := vars(model).get(CHECKPOINT_FUNCTION)) is not None:

@@ -13,10 +13,12 @@ from torch import nn
 from ..compat import guider_switches, is_learning_to_prefetch, uncompiled
 from ..distributed.agreement import check_agreement, share_random_state
 from ..distributed.mesh import ALONE, Mesh, current_mesh
+from ..plans.foreign_code import replaced_forward
 from ..plans.language import Arguments, Plan
-from . import adapter, own_code
+from . import adapter
 from .features import set_setup, setup_of
-from .generation import Generation, current_generation
+from .foreign_sites import ForeignSites
+from .generation import FOREIGN_CODE_SEES_BOTH, Generation, current_generation
 from .guidance import Guidance
 from .guiders import Branches
 from .lockstep import Lockstep
@@ -36,7 +38,6 @@ class _Peculiarities(NamedTuple):
     """What a rank may have that others do not."""
 
     has_callback: bool
-    hooks: dict[str, int]  # how many of torch's are on each module that has any
     learning: list[bool]  # for each model, whether its offloading must still see a whole forward
 
 
@@ -99,8 +100,10 @@ def why_guidance_stays_whole(pipe: DiffusionPipeline, loop: type) -> str:
                 return f"the plan for {name} does not know the denoising loop in {home}"
         if getattr(model, "is_cache_enabled", False):
             return "diffusers' caches count the forwards, so each rank has to make all of them"
-        if own_code.replaced_forward(model):
+        if replaced_forward(model):
             return f"the forward of {name} has been replaced, and may count its calls"
+        if (parallel := ParallelModel.of(model)) and parallel.awaits_proof(plan):
+            return f"{name} has no plan of its own, and this first call checks the one that it has got"
     return ""
 
 
@@ -110,32 +113,34 @@ def _agree_and_prepare(
     """`checks` gets those that the call's end must pass."""
     setup = setup_of(pipe)
     features = tuple(setup.features.values())
-    lockstep, learning = None, set[nn.Module]()
-    if mesh.cpu_group is not None:
-        lockstep, learning = _agree(pipe, arguments, mesh, checks)
+    ranks = _agree(pipe, arguments, mesh, checks) if mesh.cpu_group is not None else []
     for feature in features:
         feature.apply(pipe)
+    foreign, lockstep = ForeignSites(mesh, plans_of(pipe)), None
+    if ranks:
+        foreign.agree()
+        lockstep = Lockstep(mesh, pipe, arguments, any(rank.has_callback for rank in ranks), foreign)
+    models = adapter.stepping_models_of(pipe)
+    learning = {model for index, model in enumerate(models) if any(rank.learning[index] for rank in ranks)}
     mesh.connect()
     share_random_state(mesh)
 
-    generation = Generation(mesh, plans_of(pipe), setup.options, features, pipe, arguments, Steps(), lockstep)
+    generation = Generation(mesh, plans_of(pipe), foreign, setup.options, features, pipe, arguments, Steps(), lockstep)
     if (outer := current_generation.get()) is not None and outer.pipe is pipe:  # A subclass calls its base's loop.
         generation.report, generation.reached = outer.report, outer.reached
-    generation.why_unguided = why_guidance_stays_whole(pipe, loop)
+    generation.why_unguided = FOREIGN_CODE_SEES_BOTH if foreign else why_guidance_stays_whole(pipe, loop)
     if adapter.has_guider_loop(pipe):
         generation.branches = Branches(mesh, is_split=not generation.why_unguided)
     elif not generation.why_unguided:
         generation.guidance = Guidance(mesh, learning)
     for model, plan in generation.plans.items():
-        if plan is not None and own_code.replaced_forward(model):
+        if plan is not None and replaced_forward(model):
             checks.enter_context(model.register_forward_hook(generation.check_was_reached))
     return generation
 
 
-def _agree(
-    pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh, checks: ExitStack
-) -> tuple[Lockstep, set[nn.Module]]:
-    """Compare all that the call starts from. Also returns the models that any rank's offloading must still see run."""
+def _agree(pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh, checks: ExitStack) -> list[_Peculiarities]:
+    """Compare all that the call starts from."""
     setup, models, states = setup_of(pipe), adapter.stepping_models_of(pipe), _model_states(pipe)
     scheduler = vars(pipe).get("scheduler")
     values = {
@@ -149,21 +154,15 @@ def _agree(
         **{name: _guider_settings(guider) for name, guider in adapter.guiders_of(pipe).items()},
         "models": [type(model).__name__ for model in models],
     }
-    hooks = {f"{name}{path}": count for name, state in states.items() for path, count in state.hooks.items()}
-    own = _Peculiarities(adapter.has_callback(arguments), hooks, [is_learning_to_prefetch(model) for model in models])
+    own = _Peculiarities(adapter.has_callback(arguments), [is_learning_to_prefetch(model) for model in models])
     ranks = check_agreement(values | states, mesh, _REMEDY, own)
     for model in models:
         if parallel := ParallelModel.of(model):
             parallel.note_agreement()
 
-    has_callbacks = any(rank.has_callback for rank in ranks)
-    if has_callbacks:
+    if any(rank.has_callback for rank in ranks):
         checks.enter_context(_comparing_models_again(pipe, mesh))
-    if any(rank.hooks != hooks for rank in ranks):
-        uneven = [path for path, count in hooks.items() if any(rank.hooks.get(path) != count for rank in ranks)]
-        checks.enter_context(_comparing_hooks(pipe, uneven, mesh))
-    learning = {model for index, model in enumerate(models) if any(rank.learning[index] for rank in ranks)}
-    return Lockstep(mesh, pipe, arguments, has_callbacks), learning
+    return ranks
 
 
 def _guider_settings(guider: BaseGuidance) -> dict[str, object]:
@@ -185,14 +184,3 @@ def _comparing_models_again(pipe: DiffusionPipeline, mesh: Mesh) -> Iterator[Non
     yield
     remedy = "The step callback has changed it, and must do the same on every rank of a replica."
     check_agreement(_model_states(pipe), mesh, remedy)
-
-
-@contextmanager
-def _comparing_hooks(pipe: DiffusionPipeline, paths: list[str], mesh: Mesh) -> Iterator[None]:
-    """Hooks that only some ranks have may look, as a profiler's do, but must change nothing."""
-    models, active = adapter.models_of(pipe), set[str]()
-    parts = {path: path.partition(".") for path in paths}
-    modules = {path: uncompiled(models[name]).get_submodule(rest) for path, (name, _, rest) in parts.items()}
-    with own_code.noting_active_hooks(modules, active):
-        yield
-    check_agreement({"the hooks that change a module's values": sorted(active)}, mesh, _REMEDY)

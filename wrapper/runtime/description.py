@@ -70,6 +70,9 @@ def _pipeline_lines(pipe: DiffusionPipeline) -> Iterator[str]:
             else:
                 yield f"Whole on each rank: {type(model).__name__}, because wrapper.parallelize has not been called"
         yield from _other_models_lines(pipe)
+        for model, plan in plans.items():
+            if plan is not None and (parallel := ParallelModel.of(model)) and (foreign := parallel.foreign_code(plan)):
+                yield f"Your code gets whole tensors, and both guidance branches: {type(model).__name__} at {foreign}"
     features = [str(feature) for feature in setup.features.values()]
     if setup.options.fp8:
         features.append(f"fp8 transfers{' with keys' if 'k' in setup.options.fp8 else ''}, an approximation")

@@ -23,6 +23,7 @@ class Feature:
     """Division, a step cache, shards or the parallel VAE."""
 
     needs_ranks = True
+    remembers_steps = False  # whether it keeps this rank's tokens from one forward to the next
 
     def __str__(self) -> str:
         """What it is, with its settings. All ranks must give the same text."""

@@ -13,16 +13,19 @@ from torch import nn
 
 from ..distributed.layout import EXACT, Options
 from ..distributed.mesh import ALONE, Mesh
+from ..errors import UnsupportedError
 from ..plans.language import Arguments, Plan, Residuals
 from ..reports import Report, current_report, note_fallback
 from . import adapter
 from .features import Feature
+from .foreign_sites import ForeignSites
 from .guidance import Guidance
 from .guiders import Branches
 from .lockstep import Lockstep
-from .own_code import bypass_refusal
 from .steps import Steps
 from .watching import Step, current_watchers
+
+FOREIGN_CODE_SEES_BOTH = "a hook or a layer of yours must see both branches"
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Generation:
 
     mesh: Mesh
     plans: Mapping[nn.Module, Plan | None]  # for each of its models; None if the tokens are not divided
+    foreign: ForeignSites
     options: Options = EXACT
     features: Sequence[Feature] = ()
     pipe: DiffusionPipeline | None = None
@@ -71,18 +75,25 @@ class Generation:
             # A ControlNet's residuals may be divided already.
             whole = {name: value for name, value in arguments.items() if not isinstance(rules.get(name), Residuals)}
             self.lockstep.before_forward(model, whole, may_wait=self.guidance is None or self.guidance.first is None)
+        if self.foreign.late and self.guidance is not None:  # The ranks have met, so no branch is under way.
+            self.guidance, self.why_unguided = None, FOREIGN_CODE_SEES_BOTH
 
     def deal_branches(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
         assert self.branches is not None
         if self.lockstep is not None:  # The halves' forwards will have different inputs.
             inputs = {str(index): batch.as_dict() for index, batch in enumerate(batches)}
             self.lockstep.before_forward(adapter.denoisers_of(self.pipe)[0], inputs, may_wait=True)
+        if self.foreign.late:
+            self.branches.is_split, self.why_unguided = False, FOREIGN_CODE_SEES_BOTH
         return self.branches.deal(guider, batches)
 
     def check_was_reached(self, model: nn.Module, *_: object) -> None:
         """A hook for after a forward that someone has replaced."""
         if model not in self.reached:
-            raise bypass_refusal(model)
+            raise UnsupportedError(
+                f"The forward of {type(model).__name__} was replaced after wrapping, so nothing is divided. Call the "
+                "forward that it replaces from yours. To skip blocks, use wrapper.enable_cache."
+            )
 
     def branch_count(self) -> int:
         """Of this step: known from a guider, and otherwise predicted."""
@@ -119,7 +130,7 @@ class Generation:
 current_generation: ContextVar[Generation | None] = ContextVar("current_generation", default=None)
 
 # Current within a user's callback. That often runs on one rank only, where nothing may wait for the others unasked.
-IN_CALLBACK = Generation(ALONE, {})
+IN_CALLBACK = Generation(ALONE, {}, ForeignSites(ALONE, {}))
 
 
 @contextmanager

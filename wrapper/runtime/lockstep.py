@@ -19,6 +19,7 @@ from ..distributed.agreement import check_agreement, random_state, share_random_
 from ..distributed.mesh import Mesh
 from ..plans.language import Arguments
 from . import adapter
+from .foreign_sites import ForeignSites
 from .state import Settings, module_settings, one_of_each_kind, variables_of
 
 _CALLBACK_REMEDY = "A callback may look on one rank, but it must make the same changes on every rank of a replica."
@@ -34,11 +35,14 @@ class _News(NamedTuple):
 
     is_interrupted: bool
     has_drawn: bool  # random numbers, in a callback
+    has_new_hooks: bool
 
 
 class Lockstep:
-    def __init__(self, mesh: Mesh, pipe: DiffusionPipeline, arguments: Arguments, has_callbacks: bool) -> None:
-        self.mesh, self.pipe = mesh, pipe
+    def __init__(
+        self, mesh: Mesh, pipe: DiffusionPipeline, arguments: Arguments, has_callbacks: bool, foreign: ForeignSites
+    ) -> None:
+        self.mesh, self.pipe, self._foreign = mesh, pipe, foreign
         self._has_callbacks = has_callbacks  # on any rank
         self._has_just_met = False
         self._generators = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Generator)]
@@ -52,10 +56,13 @@ class Lockstep:
     def meet(self, is_interrupted: bool = False) -> bool:
         """All ranks come here between steps. Returns whether any of them is interrupted."""
         changes, self._changes, self._has_just_met = self._changes, {}, True
-        own, self._has_drawn = _News(is_interrupted, self._has_drawn), False
+        own, self._has_drawn = _News(is_interrupted, self._has_drawn, self._foreign.has_new_hooks), False
         news = check_agreement({"what the step callback changed": changes}, self.mesh, _CALLBACK_REMEDY, own)
         if any(item.has_drawn for item in news):
             share_random_state(self.mesh, self._generators)
+        # A module that has another processor or forward is among the changes.
+        if changes.keys() & (self._modules or {}).keys() or any(item.has_new_hooks for item in news):
+            self._foreign.agree_again()
         return any(item.is_interrupted for item in news)
 
     def meet_after_callbacks(self) -> None:
@@ -73,7 +80,9 @@ class Lockstep:
         name = f"the input of {type(model).__name__}"
         # Unequal shapes would end the forward's transfers in a crash. Values can wait, so that no card is waited for.
         if may_wait:
-            check_agreement({name: tree_map_only(Tensor, _shape_text, arguments)}, self.mesh, _INPUT_REMEDY)
+            shapes = {name: tree_map_only(Tensor, _shape_text, arguments)}
+            if any(check_agreement(shapes, self.mesh, _INPUT_REMEDY, self._foreign.has_new_hooks)):
+                self._foreign.agree_again()  # A pipeline's own code may add them as its call begins.
         given = {id(tensor) for tensor in self._given.values()}  # These have been compared.
         made = {key: value for key, value in arguments.items() if id(value) not in given}
         self._first_inputs[name + " in a further forward" * (name in self._first_inputs)] = made
@@ -90,6 +99,7 @@ class Lockstep:
     def finish(self) -> None:
         """It also makes sure that no rank has failed after its last transfer."""
         self.meet_after_callbacks()
+        self._foreign.compare()
         check_agreement({"the last latents": self._latents, **(self._first_inputs or {})}, self.mesh, _LOOP_REMEDY)
 
     def forget(self) -> None:

@@ -10,13 +10,15 @@ from torch import nn
 
 from ..distributed.agreement import check_agreement
 from ..distributed.mesh import ALONE, current_mesh
-from ..plans.language import Arguments
-from ..plans.paths import name_at
+from ..plans.language import Arguments, Plan
+from ..plans.paths import bind, unbind
 from ..reports import Report
+from .foreign_sites import ForeignSites
 from .forward import Forward, Weights
 from .generation import Generation, current_generation
 from .hooks import Call
 from .planned import PlannedForward
+from .proof import needs_proof
 from .state import ModelState, ambient_settings
 
 _DIRECT_CALL_REMEDY = (
@@ -28,12 +30,13 @@ _DIRECT_CALL_REMEDY = (
 class ParallelModel(PlannedForward):
     """Splits the inputs, attaches the plan's hooks, runs the stock forward and gathers the output."""
 
-    __slots__ = ("report", "weights")
+    __slots__ = ("_proven", "report", "weights")
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.weights: Weights | None = None
         self.report: Report | None = None  # of the last direct call
+        self._proven: Plan | None = None
 
     @property
     def needs_ranks(self) -> bool:
@@ -42,6 +45,9 @@ class ParallelModel(PlannedForward):
     def state(self) -> ModelState:
         """What must be alike on all ranks, apart from the inputs."""
         return ModelState(self.model, None if self.weights is None else self.weights.state())
+
+    def awaits_proof(self, plan: Plan) -> bool:
+        return plan is not self._proven and needs_proof(self.model, plan)
 
     def note_agreement(self) -> None:
         if self.weights is not None:
@@ -57,7 +63,7 @@ class ParallelModel(PlannedForward):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.weights, self.report = state["weights"], None
+        self.weights, self.report, self._proven = state["weights"], None, None
 
     # When the whole model is compiled, only the stock forward is traced. What is around it stays plain Python.
     @torch.compiler.disable(recursive=False)
@@ -82,24 +88,34 @@ class ParallelModel(PlannedForward):
                 generation = self._start_direct_call(arguments, stack)
             stack.enter_context(self.lock)
             plan = generation.plans[model]
-            forward = Forward(model, arguments, generation, None if plan is None else self.binding(plan), self.weights)
+            binding = None if plan is None else self.binding(plan)
+            forward = Forward(model, arguments, len(args), generation, binding, self.weights)
+            if (
+                plan is not None
+                and forward.is_divided
+                and generation.mesh.cpu_group is not None
+                and self.awaits_proof(plan)
+            ):
+                forward.prove()
+                stack.push(lambda error, *_: setattr(self, "_proven", None if error else plan))
             if forward.assignment.computes:
                 forward.attach(stack)
             elif self.weights is not None and generation.guidance is not None:
-                generation.guidance.keep_up = partial(self._keep_up, forward, len(args))
+                generation.guidance.keep_up = partial(self._keep_up, forward)
             stock = self.__wrapped__ if forward.assignment.computes else None
             return _OpenCall(stock, *unbind(arguments, len(args)), forward, stack.pop_all())
 
-    def _keep_up(self, forward: Forward, positional: int) -> None:
+    def _keep_up(self, forward: Forward) -> None:
         """Run a forward that was left to the other half, which needs this half's weights for it."""
         with ExitStack() as stack:
             forward.attach(stack)
-            args, kwargs = unbind(forward.arguments, positional)
+            args, kwargs = unbind(forward.arguments, forward.positional)
             self.__wrapped__(*args, **kwargs)
 
     def _start_direct_call(self, arguments: Arguments, stack: ExitStack) -> Generation:
         mesh = current_mesh() if self.needs_ranks else ALONE
         stack.enter_context(mesh.collective_call())
+        foreign = ForeignSites(mesh, {self.model: self.plan})
         if mesh.cpu_group is not None:
             values = {
                 "model": type(self.model).__name__,
@@ -108,10 +124,13 @@ class ParallelModel(PlannedForward):
                 "its state": self.state(),
             }
             # Ranks that only share weights may have inputs of their own.
-            check_agreement(values if self.plan is None else values | arguments, mesh, _DIRECT_CALL_REMEDY)
+            values |= {} if self.plan is None else arguments
+            check_agreement(values, mesh, _DIRECT_CALL_REMEDY)
+            foreign.agree()
+            stack.push(lambda error, *_: None if error else foreign.compare())
             self.note_agreement()
             mesh.connect()
-        generation = Generation(mesh, {self.model: self.plan})
+        generation = Generation(mesh, {self.model: self.plan}, foreign)
         stack.enter_context(generation.running())
         self.report = generation.report
         return generation
@@ -135,14 +154,3 @@ class _OpenCall:
     def finish(self, output: Any) -> Any:
         with self.stack:
             return output if self.forward is None else self.forward.result(output)
-
-
-def bind(module: nn.Module, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-    """A forward's arguments by name."""
-    return {**{name_at(module, position): value for position, value in enumerate(args)}, **kwargs}
-
-
-def unbind(arguments: Arguments, positional: int) -> tuple[list[Any], Arguments]:
-    """Undo `bind`. Other people's hooks and decorators care how an argument was passed."""
-    items = list(arguments.items())
-    return [value for _, value in items[:positional]], dict(items[positional:])

@@ -6,7 +6,7 @@ It is read before every call, so reading it has to be quick: settings are taken 
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,15 +17,15 @@ from torch.distributed.tensor import DTensor
 from ..compat import (
     LORA_SWITCHES,
     OFFLOAD_HOOKS,
-    children_of,
+    active_attention_backend,
+    backend_of,
     diffusers_hooks,
     function_modes,
     inner_tensor,
     saved_tensors_of,
-    torch_hooks,
 )
 from ..distributed.agreement import Evidence
-from .own_code import replaced_forward
+from ..plans.foreign_code import foreign_name, replaced_forward, walk
 
 SAMPLE_SIZE = 8  # numbers of each weight, evenly spaced from its first to its last
 _PLAIN = frozenset({bool, int, float, str})
@@ -42,22 +42,10 @@ class ModelState(Evidence):
 
     def __init__(self, model: nn.Module, shards: "ShardState | None" = None) -> None:
         self.shards = shards
-        self.hooks: dict[str, int] = {}  # how many of torch's each module has. Ranks may differ in these.
         self.settings: dict[str, Settings] = {}
         weights: dict[str, Tensor] = {}
-        replaced_by_class: dict[type, str] = {}  # Looking is slow, and most modules have their class's forward.
-        for path, module in _walk(model, "model"):
+        for path, module in walk(model, "model"):
             self.settings[path] = module_settings(module)
-            if "forward" in vars(module):
-                replacement = replaced_forward(module)
-            elif type(module) in replaced_by_class:
-                replacement = replaced_by_class[type(module)]
-            else:
-                replacement = replaced_by_class[type(module)] = replaced_forward(module)
-            if replacement:
-                self.settings[path]["forward"] = replacement
-            if any(hooks := torch_hooks(module)):
-                self.hooks[path.removeprefix("model")] = sum(map(len, hooks))
             for name, weight in saved_tensors_of(module):
                 weights[f"{path}.{name}"] = weight
         self.settings["model.config"] = settings_in(getattr(model, "config", {}))
@@ -108,11 +96,12 @@ class ShardState(NamedTuple):
 
 
 def ambient_settings() -> Settings:
-    """Those of torch, on this thread, that change what a forward computes or sends."""
+    """Those of torch and diffusers, on this thread, that change what a forward computes or sends."""
     return {
         "autocast": [
             str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
         ],
+        "attention backend": active_attention_backend(),
         "function modes": [type(mode).__name__ for mode in function_modes()],
     }
 
@@ -132,7 +121,7 @@ def one_of_each_kind(models: Sequence[nn.Module]) -> dict[str, nn.Module]:
     """Of each model, the first module of each class and kind of processor."""
     found: dict[object, tuple[str, nn.Module]] = {}
     for index, model in enumerate(models):
-        for path, module in _walk(model, f"{type(model).__name__} {index}" if index else type(model).__name__):
+        for path, module in walk(model, f"{type(model).__name__} {index}" if index else type(model).__name__):
             found.setdefault((index, type(module), type(vars(module).get("processor"))), (path, module))
     return dict(found.values())
 
@@ -166,9 +155,12 @@ def _is_plain(container: Any) -> bool:
 
 
 def module_settings(module: nn.Module) -> Settings:
-    settings = {"__class__": type(module).__name__, **settings_in(vars(module))}
+    kind: type = type(module)
+    settings = {"__class__": _class_name(kind, type(module).forward), **settings_in(vars(module))}
     if (processor := vars(module).get("processor")) is not None:
-        settings["processor"] = (type(processor).__name__, settings_in(processor))
+        settings["processor"] = (type(processor).__name__, backend_of(processor), settings_in(processor))
+    if "forward" in vars(module) and (replacement := replaced_forward(module)):
+        settings["forward"] = replacement
     for name, hook in diffusers_hooks(module).items():
         if name not in OFFLOAD_HOOKS:
             settings[name] = (type(hook).__name__, settings_in(hook))
@@ -177,13 +169,11 @@ def module_settings(module: nn.Module) -> Settings:
     return settings
 
 
-def _walk(model: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """Like `named_modules`, without a generator for each level."""
-    waiting = [(name, model)]
-    for path, module in waiting:  # The list grows.
-        yield path, module
-        if children := children_of(module):
-            waiting += [(f"{path}.{key}", child) for key, child in children.items() if child is not None]
+@functools.lru_cache(1024)
+def _class_name(module_class: type, forward: object) -> str:
+    """With the name of a function that someone has put in place of the class's forward."""
+    patch = foreign_name(forward)
+    return module_class.__name__ + (f" with {patch}" if patch not in ("", "forward") else "")
 
 
 @torch.no_grad()

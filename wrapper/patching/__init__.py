@@ -1,1 +1,0 @@
-"""Holds one released import path, `wrapper.patching.plan`."""
