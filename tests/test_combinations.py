@@ -11,11 +11,11 @@ from peft import LoraConfig
 
 import wrapper
 from harness.ranks import once
-from harness.tensors import distance, randomise_zeros
+from harness.tensors import randomise_zeros
 from tests.cache.test_layouts import CACHES
 from tests.layouts import LAYOUTS
 from tests.memory.test_sharding import UNGUIDED
-from tests.parity import TOLERANCE, assert_exact, build, compare, insisting_on, result_of
+from tests.parity import TOLERANCE, assert_exact, build, call, compare, insisting_on, outcome
 from tests.runtime.test_lifetimes import collector_off, count_tensors
 from wrapper.attention.schedule import choose_schedule
 
@@ -30,7 +30,7 @@ def draw(seed):
     options = ["lora", "shard_weights"] + ["parallelize_vae"] * (name != "cogvideox")
     steps = ["parallelize", *(option for option in options if chance.random() < 0.6), *([cache] if cache else [])]
     chance.shuffle(steps)
-    changes = {"grid": (chance.randint(1, 7), chance.randint(1, 5)), "num_inference_steps": 4, "output_type": "pt"}
+    changes = {"grid": (chance.randint(3, 7), chance.randint(2, 5)), "num_inference_steps": 4, "output_type": "pt"}
     if chance.random() < 0.4:
         changes |= UNGUIDED.get(name.partition("-")[0], {"guidance_scale": 1.0})
     return name, steps, changes
@@ -51,24 +51,26 @@ def _take(step, pipe):
         getattr(wrapper, step)(pipe)
 
 
-def _result_after(name, steps, changes):
+def _call_after(name, steps, changes):
     pipe = build(name)
     for step in steps:
         _take(step, pipe)
-    return result_of(name, pipe, **changes)
+    return call(name, pipe, **changes)
 
 
 def _combination(seed):
     name, steps, changes = draw(seed)
-    alone = once(_result_after)(name, [step for step in steps if step == "lora" or step in CACHES], changes)
-    return distance(_result_after(name, steps, changes), alone)
+    alone = once(_call_after)(name, [step for step in steps if step == "lora" or step in CACHES], changes)
+    return outcome(_call_after(name, steps, changes), alone)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("index", [0, 1, 2, *(pytest.param(i, marks=pytest.mark.exhaustive) for i in range(3, 25))])
 def test_a_drawn_combination_equals_one_process(ranks, layout, index):
     seed = f"{layout}/{index}"
-    assert max(ranks.run(layout, _combination, seed)) < TOLERANCE, draw(seed)
+    outcomes = ranks.run(layout, _combination, seed)
+    assert max(item.distance for item in outcomes) < TOLERANCE, draw(seed)
+    assert min(item.work for item in outcomes) < 1, draw(seed)
 
 
 @pytest.mark.exhaustive

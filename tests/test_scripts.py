@@ -14,7 +14,9 @@ import av
 import numpy as np
 import PIL.Image
 import pytest
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+import wrapper
 from harness.server import Server
 from tests.tiny import CASES, FAMILIES
 
@@ -30,13 +32,22 @@ def script_arguments(name, folder, output):
 
 
 def run_script(name, arguments):
-    """The pixels that the script saves, before a video's lossy coding spreads a difference of one level."""
-    with patch.object(sys, "argv", ["generate.py", *arguments]):
+    """The pixels that the script saves, before lossy coding, and the tokens that this rank's queries were made of."""
+    queries, tokens = set(), []
+
+    @wrapper.tokenwise
+    def count(module, args):
+        if hasattr(module, "processor") and hasattr(module, "to_q"):
+            queries.add(module.to_q)
+        elif module in queries:
+            tokens.append(args[0].shape[:-1].numel())
+
+    with patch.object(sys, "argv", ["generate.py", *arguments]), register_module_forward_pre_hook(count):
         names = runpy.run_path(
             str(ROOT / ("" if name in FAMILIES else "examples") / name / "generate.py"), run_name="__main__"
         )
     result = np.asarray(names["video" if name in FRAMES else "image"])
-    return result.astype(int) if result.dtype == np.uint8 else 255 * result
+    return result.astype(int) if result.dtype == np.uint8 else 255 * result, sum(tokens)
 
 
 def pixels(path):
@@ -51,9 +62,12 @@ def test_a_script_saves_on_two_ranks_what_it_saves_on_one(ranks, name, tmp_path)
     settings = {"max_text_seq_length": 226} if name == "cogvideox" else {}
     CASES[name].build(**settings).save_pretrained(tmp_path / "model")
     one, two = (tmp_path / f"{count}.{'mp4' if name in FRAMES else 'png'}" for count in (1, 2))
-    (alone,) = ranks.run_uninitialised(1, run_script, name, script_arguments(name, tmp_path / "model", one))
+    ((alone, all_tokens),) = ranks.run_uninitialised(
+        1, run_script, name, script_arguments(name, tmp_path / "model", one)
+    )
     arguments = [*script_arguments(name, tmp_path / "model", two), "--cfg-degree=2"]
-    divided, _ = ranks.run_uninitialised(2, run_script, name, arguments)
+    (divided, tokens), _ = ranks.run_uninitialised(2, run_script, name, arguments)
+    assert 0 < tokens < 0.75 * all_tokens
     assert pixels(two).shape == ((FRAMES[name], 80, 48, 3) if name in FRAMES else (80, 48, 3))
     assert pixels(two).std() > 1
     # The scripts run in bf16, where only the split of guidance can be asked to match to a level or so.
