@@ -18,13 +18,15 @@ from benchmarks import host, saved, work
 from harness.ranks import Ranks
 from harness.tensors import noise
 from wrapper.runtime import call
+from wrapper.runtime.foreign_sites import ForeignSites
 from wrapper.runtime.lockstep import Lockstep
 from wrapper.runtime.proxies import CallbackProxy
 
 STEPS = 28
 _CHECKS = {
     call: ("_agree", "share_random_state", "_model_states", "check_agreement"),
-    Lockstep: ("meet", "meet_after_callbacks", "before_forward", "before_scheduler_step", "finish"),
+    Lockstep: ("synchronize", "synchronize_after_callbacks", "before_forward", "before_scheduler_step", "finish"),
+    ForeignSites: ("agree", "of", "compare"),
     CallbackProxy: ("__call__",),
 }
 
@@ -58,6 +60,7 @@ class _Stopwatch:
 
 
 def _idle(block_class):
+    @wrapper.tokenwise
     def forward(self, hidden_states, encoder_hidden_states, **_):
         return encoder_hidden_states, hidden_states
 

@@ -4,7 +4,7 @@ import diffusers
 import torch
 
 from benchmarks import saved
-from wrapper.memory.shards import weights_per_rank
+from wrapper.memory.sharded_weights import weights_per_rank
 
 RANK_COUNTS = (1, 2, 4, 8)
 _WAN_5B = {"num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}

@@ -7,7 +7,7 @@ import wrapper
 from benchmarks import saved, work
 from harness.simulation import fake_mesh, fake_ranks
 from harness.traffic import Traffic
-from wrapper.engine.outline import self_attention
+from wrapper.engine.pipeline_spec import self_attention
 
 MODELS = {
     "FLUX.1": ("flux", {}),

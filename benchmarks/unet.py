@@ -71,7 +71,7 @@ def seconds_per_step(contender):
     """Of a 1024 x 1024 picture, without the warm-up. What it leaves in flight is counted."""
     ends = []
     _call(contender, 3, 128, lambda pipe, step, timestep, tensors: ends.append(time.perf_counter()) or tensors)
-    dist.barrier(process_group_named(current_mesh().whole.ranks.name))  # It follows the group's transfers.
+    dist.barrier(process_group_named(current_mesh().replica_grid.ranks.name))  # It follows the group's transfers.
     return (time.perf_counter() - ends[0]) / 2
 
 

@@ -94,7 +94,7 @@ def parity(name, calls=({},), wrap=None, exchanges=(), **settings):
     assert (wrap or wrapper.parallelize)(pipe) is pipe
     outcomes = []
     for changes, stock in zip(calls, stock_calls, strict=True):
-        for exchange in exchanges or [current_mesh().whole.exchange]:
+        for exchange in exchanges or [current_mesh().replica_grid.exchange]:
             with insisting_on(exchange):
                 outcomes.append(outcome(call(name, pipe, **changes), stock))
     return outcomes
@@ -102,7 +102,7 @@ def parity(name, calls=({},), wrap=None, exchanges=(), **settings):
 
 @contextmanager
 def insisting_on(exchange):
-    before = current_mesh().whole.exchange
+    before = current_mesh().replica_grid.exchange
     ranks.choose_exchange(exchange)
     try:
         yield

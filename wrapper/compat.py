@@ -58,6 +58,11 @@ def saved_tensors_of(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
     return [(name, tensor) for name, tensor in tensors.items() if tensor is not None and name not in unsaved]
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises with each edit in place. A tensor that was made in inference mode has none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def inner_tensor(weight: Tensor) -> Tensor:
     """The plain tensor that holds a quantised weight's numbers."""
     while hasattr(weight, "__tensor_flatten__"):

@@ -24,7 +24,7 @@ def plain(query, key, value, mask=None, scale=None):
 
 def parallel(query, key, value, queries, keys, mask=None, scale=None, fp8=""):
     """This rank's output, from whole tensors."""
-    grid = current_mesh().whole
+    grid = current_mesh().replica_grid
     query, key, value = (
         tokens.take_held(tensor, 1, grid.ranks.rank)
         for tokens, tensor in ((queries, query), (keys, key), (keys, value))
@@ -45,7 +45,7 @@ def test_random_shapes_masks_and_gradients(ranks, layout, exchange):
 
 
 def _random_cases(count):
-    group = current_mesh().whole.ranks
+    group = current_mesh().replica_grid.ranks
     distances = []
     for seed in range(count):
         draw = random.Random(seed)
@@ -111,7 +111,7 @@ def test_a_query_that_sees_no_key_gets_zeros_as_in_torch(ranks, layout, exchange
 
 
 def _blind_sample():
-    tokens = Tokens([Segment(12, current_mesh().whole.ranks.size)])
+    tokens = Tokens([Segment(12, current_mesh().replica_grid.ranks.size)])
     mask = torch.tensor([False, True], device=rank_process.world.device)[:, None, None, None].expand(2, 1, 1, 12)
     output = parallel(*(randn(2, 12, 4, 8) for _ in range(3)), tokens, tokens, mask)
     return bool((output[0] == 0).all()), bool(output.isfinite().all())
@@ -135,7 +135,7 @@ def test_fp8_is_close_whatever_a_tokens_size_and_keeps_zeros_finite(ranks, layou
 
 def _fp8():
     torch.manual_seed(0)
-    group = current_mesh().whole.ranks
+    group = current_mesh().replica_grid.ranks
     tokens = Tokens([Segment(61, group.size)])
     query, key, value = (randn(2, 61, 5, 16) for _ in range(3))
     query[:, 3], value[:, 4], value[0], value[1] = 0, 0, value[0] * 1e6, value[1] * 1e-6

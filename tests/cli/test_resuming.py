@@ -47,8 +47,8 @@ def retrain(file):
 
 
 def fingerprint_of(*words):
-    outline, call = resolved(*words)
-    return Recorder(outline).recipe(call).fingerprint("a", None, 0)
+    spec, call = resolved(*words)
+    return Recorder(spec).recipe(call).fingerprint("a", None, 0)
 
 
 @pytest.mark.parametrize("flag", ["--model", "--lora", "--transformer", "--controlnet", "--plan"])
@@ -135,8 +135,8 @@ def test_the_fingerprints_of_bcbd8cb_are_still_looked_for(saved, case, words, ex
         picture(300, 100).save("tall.bmp"), Path("lora.bin").write_text("weights")
         options = parse(words.split())
         publish(saved(case)[1], options.config.source)
-        outline, call = resolved(*words.split())
-        recorder = Recorder(outline)
+        spec, call = resolved(*words.split())
+        recorder = Recorder(spec)
         texts, negative = recorder.named_by_source(options.settings, recorder.recipe(call))
     assert expected in [fingerprint(text, "a cat", negative, 42) for text in texts]
 

@@ -1,5 +1,7 @@
 """Ranks that are asked for different things all raise, and the next sound call works."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -54,3 +56,41 @@ def _different_noise():
     _, kwargs = forward_arguments("flux", pipe)
     kwargs["hidden_states"] = noise(1, 15, 16, seed=rank_process.world.rank).to(rank_process.world.device)
     return error_of(wrapper.parallelize(pipe).transformer, **kwargs)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_objects_of_the_users_own_are_compared_by_what_they_hold(ranks, layout):
+    for messages, recovered in ranks.run(layout, _own_objects):
+        assert all("disagree on `attention_kwargs`" in message for message in messages), messages
+        assert_exact([[recovered]], layout)
+
+
+def _own_objects():
+    def regions(mask=0, words=0):
+        holder = SimpleNamespace(mask=noise(3, seed=mask), words={"cat", words}, device=rank_process.world.device)
+        holder.itself = holder
+        return {"attention_kwargs": {"regions": holder}}
+
+    pipe, rank = wrapper.parallelize(build("wan")), rank_process.world.rank
+    messages = [error_of(call, "wan", pipe, **regions(**{name: rank})) for name in ("mask", "words")]
+    return messages, outcome(call("wan", pipe, **regions()), call("wan", build("wan")))
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_edit_of_any_one_row_is_found_and_rounding_is_not(ranks, layout, dtype):
+    for messages in ranks.run(layout, _one_row, dtype):
+        assert all("ffn.net.2.weight" in message for message in messages), messages
+
+
+@torch.no_grad()
+def _one_row(dtype):
+    pipe, messages = wrapper.parallelize(build("wan").to(dtype)), []
+    weight, is_odd_one = pipe.transformer.blocks[0].ffn.net[2].weight, rank_process.world.rank == 1
+    weight.view(-1)[::50] *= 1 + is_odd_one * torch.finfo(dtype).eps / 2
+    call("wan", pipe)
+    for row in weight:
+        row *= 1 + is_odd_one
+        messages.append(error_of(call, "wan", pipe))
+        row /= 1 + is_odd_one
+    return messages

@@ -22,7 +22,7 @@ from harness.ranks import KILLED, degrees
 from tests.parity import assert_exact, build, call, compare, error_of, outcome
 from tests.tiny.parts import other_picture
 from wrapper.distributed import faults, heartbeats
-from wrapper.distributed.cuts import cut_groups
+from wrapper.distributed.aborts import abort_groups
 from wrapper.distributed.mesh import current_mesh
 
 DIFFERENCES = {
@@ -230,7 +230,7 @@ def _loses_a_message():
 def _send_to_a_frozen_rank(victim):
     mesh = current_mesh()
     message = torch.zeros(2, 32 << 20, dtype=torch.uint8)  # more than the sockets' buffers hold
-    route = mesh.whole.ranks.route([1, 1], [1, 1])
+    route = mesh.replica_grid.ranks.route([1, 1], [1, 1])
     with mesh.collective_call():
         if dist.get_rank() == 1:
             transfer = route.start(message)
@@ -262,5 +262,5 @@ def test_gloo_is_cut_first_and_the_other_groups_are_aborted_together():
     gloo = Mock(**{"size.return_value": 2, "rank.return_value": 0})
     gloo.recv.side_effect = lambda *_: events.append("cut") or Mock()
     first, second = (Mock(abort=lambda: events.append(all_aborting.wait() in (0, 1))) for _ in range(2))
-    cut_groups([first, gloo, second], ["nccl", "gloo", "nccl"])
+    abort_groups([first, gloo, second], ["nccl", "gloo", "nccl"])
     assert events == ["cut", True, True]

@@ -156,7 +156,7 @@ def _links():
     for arguments in ({}, {"exchange": "packed"}, {}):
         wrapper.initialize(cfg_degree=2, **arguments)
         exchanges.append(current_mesh().branch.exchange)
-    return (current_mesh().whole.link, current_mesh().branch.link), exchanges
+    return (current_mesh().replica_grid.link, current_mesh().branch.link), exchanges
 
 
 @pytest.mark.parametrize("rounds", [4, pytest.param(50, marks=pytest.mark.exhaustive)])
@@ -193,7 +193,7 @@ def _first_collectives():
         groups = (
             [mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring, Group.of(mesh.device_group)]
             if mesh.cfg.size == 1
-            else [mesh.cfg, mesh.whole.ranks]
+            else [mesh.cfg, mesh.replica_grid.ranks]
         )
         counts += [collectives_started(process_group_named(group.name)) for group in groups]
         wrapper.shutdown()
@@ -300,7 +300,7 @@ def _communicators(degrees):
     with patch.object(dist, "new_group", new_group):
         groups.create_xfusers_groups(degrees, "nccl", 0)
     mesh = current_mesh()
-    used = (mesh.whole.ranks, mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring, mesh.cfg)
+    used = (mesh.replica_grid.ranks, mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring, mesh.cfg)
     names = {group.name for group in (*used, Group.of(mesh.device_group)) if group.size > 1}
     mesh.connect()
     return 1 + len(on_cards), names <= {group.group_name for group in on_cards}

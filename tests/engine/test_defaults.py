@@ -13,14 +13,14 @@ from wrapper import aliases, traits
 from wrapper.cli.options import parse
 from wrapper.engine import checks
 from wrapper.engine.calls import call_for
-from wrapper.engine.outline import Outline
+from wrapper.engine.pipeline_spec import PipelineSpec
 
 
 def resolved(*words):
     options = parse([str(word) for word in words])
-    outline = Outline(options.config)
-    checks.check_call(outline, call := call_for(outline, options.settings))
-    return outline, call
+    spec = PipelineSpec(options.config)
+    checks.check_call(spec, call := call_for(spec, options.settings))
+    return spec, call
 
 
 @pytest.mark.parametrize(

@@ -17,19 +17,19 @@ from wrapper.engine.text_probe import TextProbe
 SMALL = ["--height", 32, "--width", 32, "--num_inference_steps", 1, "--dtype", "float32"]
 
 
-def limit_of(outline, whole):
+def limit_of(spec, whole):
     arguments = {"max_sequence_length": whole.get("max_sequence_length")}
-    return max(reader.limit for reader in TextProbe(outline).readers("prompt", arguments))
+    return max(reader.limit for reader in TextProbe(spec).readers("prompt", arguments))
 
 
 @pytest.mark.parametrize("name", ["flux", "chroma", "qwen", "wan", "zimage", "sdxl", "mochi"])
 def test_the_limit_is_where_the_real_encoders_stop_reading(saved, name):
-    outline, call = resolved("--model", saved(name)[1])
-    limit, pipe = limit_of(outline, call.whole()), CASES[name].build()
+    spec, call = resolved("--model", saved(name)[1])
+    limit, pipe = limit_of(spec, call.whole()), CASES[name].build()
 
     def result(ending):
         size = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
-        frames = {"num_frames": 1} if outline.makes_video else {}
+        frames = {"num_frames": 1} if spec.makes_video else {}
         prompt = "a" * (limit - 1) + ending
         return np.asarray(pipe(prompt, **size, **frames, generator=torch.Generator().manual_seed(0))[0])
 
@@ -38,8 +38,8 @@ def test_the_limit_is_where_the_real_encoders_stop_reading(saved, name):
 
 def test_a_modular_pipeline_has_its_limit(tmp_path):
     modular.build("zimage").save_pretrained(str(tmp_path))
-    outline, call = resolved("--model", tmp_path)
-    assert limit_of(outline, call.whole()) == 511  # Its template has one.
+    spec, call = resolved("--model", tmp_path)
+    assert limit_of(spec, call.whole()) == 511  # Its template has one.
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,14 @@ def test_what_no_encoder_reads_is_refused_unless_the_cut_is_asked_for(
     pipe = CASES["flux"].build()
     pipe.tokenizer.backend_tokenizer.model = _other_vocabulary(pipe.tokenizer)  # As CLIP's and T5's differ.
     pipe.save_pretrained(tmp_path)
-    outline, call = resolved(
+    spec, call = resolved(
         "--model", tmp_path, "--pipeline_arguments", json.dumps(settings.get("pipeline_arguments", {}))
     )
     requests = [Request("a" * prompt, "a" * negative, 0, Settings(**settings))]
     if expected is None:
-        return PromptLengths(outline).check(call, requests)
+        return PromptLengths(spec).check(call, requests)
     with pytest.raises(RequestError, match=expected):
-        PromptLengths(outline).check(call, requests)
+        PromptLengths(spec).check(call, requests)
 
 
 def _other_vocabulary(tokenizer):

@@ -17,7 +17,7 @@ from ..runtime.division import plan_of
 from ..runtime.features import Feature, feature_of
 from ..runtime.forward import Forward
 from ..runtime.hooks import attached
-from ..runtime.model import ParallelModel
+from ..runtime.parallel_model import ParallelModel
 from ..runtime.pipeline import Pipeline, add_feature, remove_feature
 from .settings import Cache
 from .skipping import Skipping

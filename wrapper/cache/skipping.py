@@ -56,7 +56,7 @@ class Skipping:
                 self.probe = {kind: self._counted(arguments[main], kind, arguments).clone()}
             self._decide(span)
         if self.skips:
-            self._pass_by(block)
+            self._skip_block(block)
             is_last = all(self.blocks[later][1] != kind for later in range(index + 1, members.stop))
             streams = [arguments[name] for name in kind.returns]
             if is_last:
@@ -80,7 +80,9 @@ class Skipping:
         if self.skips and threshold is not None:
             # Sums, not means, because shards are uneven. One batch has one verdict, however it is divided.
             sums = [(_size(new - span.probe[kind]), _size(span.probe[kind])) for kind, new in self.probe.items()]
-            ranks = (forward.generation.mesh.whole if forward.assignment.halves_batch else forward.layout.grid).ranks
+            ranks = (
+                forward.generation.mesh.replica_grid if forward.assignment.halves_batch else forward.layout.grid
+            ).ranks
             change, size = _sum_over(ranks, torch.stack([torch.stack(pair) for pair in sums]).sum(0))
             self.skips = change < threshold * size
         span.skipped += self.skips
@@ -99,10 +101,10 @@ class Skipping:
             mask = None if mask is None else tokens.take_owned(mask, 1, rank)
         return tensor if mask is None else tensor.masked_fill(~mask[..., None], 0)
 
-    def _pass_by(self, block: nn.Module) -> None:
+    def _skip_block(self, block: nn.Module) -> None:
         self.skipped += 1
         if self.partner_computes and self.forward.weights is not None:
-            self.forward.weights.pass_by(block)
+            self.forward.weights.skip_block(block)
         # Group offloading moves several blocks with the first or the last of them, or moves the next in advance.
         hook = diffusers_hooks(block).get("group_offloading")
         if hook is not None and (len(hook.group.modules) > 1 or hook.group.stream is not None):

@@ -20,7 +20,7 @@ from ..plans.paths import bind, find
 from ..plans.validation import validate_plan
 from ..runtime.adapter import required_denoisers
 from ..runtime.division import plan_of
-from ..runtime.model import ParallelModel
+from ..runtime.parallel_model import ParallelModel
 from ..runtime.pipeline import restore
 from .trial import TOLERANCE, Trial, distance
 

@@ -56,7 +56,7 @@ class Trial:
         bindings = [Binding(model, self.plan) for model in models]
 
         def run(mesh: Mesh) -> list[Tensor]:
-            model, binding = models[mesh.whole.ranks.rank], bindings[mesh.whole.ranks.rank]
+            model, binding = models[mesh.replica_grid.ranks.rank], bindings[mesh.replica_grid.ranks.rank]
             generation = Generation(mesh, {model: self.plan}, ForeignSites(mesh, {}))
             forward = Forward(model, self._fresh_arguments(), self.positional, generation, binding, None)
             with ExitStack() as hooks:

@@ -8,7 +8,7 @@ from ..degrees import Degrees, Workload
 from ..engine import checks
 from ..engine.advice import gigabytes_of_weights
 from ..engine.calls import call_for
-from ..engine.outline import Outline, head_count, self_attention
+from ..engine.pipeline_spec import PipelineSpec, head_count, self_attention
 from ..engine.request import Request
 from ..errors import UsageError
 from ..runtime.division import plan_of
@@ -24,17 +24,17 @@ The speed-ups on each link are a projection for H100s, and have not been measure
 def run(options: Options, requests: list[Request], _: list[str]) -> None:
     if not (ranks := options.config.rank_count):
         raise UsageError("There is no GPU here to count. Give the number of ranks as --nproc_per_node.")
-    outline, first = Outline(options.config), requests[0]
-    checks.check_config(outline)
-    checks.check_call(outline, call := call_for(outline, first.settings))
-    workload = outline.workload(call.whole(first.negative_prompt), len(requests))
-    chosen, name = outline.degrees(workload, ranks), call.pipeline_class.__name__
+    spec, first = PipelineSpec(options.config), requests[0]
+    checks.check_config(spec)
+    checks.check_call(spec, call := call_for(spec, first.settings))
+    workload = spec.workload(call.whole(first.negative_prompt), len(requests))
+    chosen, name = spec.degrees(workload, ranks), call.pipeline_class.__name__
     itemsize = getattr(torch, options.config.dtype).itemsize
     guidance = "guided" if workload.guided else "unguided"
     print(f"{name}: about {workload.tokens:,} tokens, {guidance}, {ranks} ranks\n")
     print(_row(" ", "Layout", *_COLUMNS))
     for degrees in dict.fromkeys([*workload.layouts(ranks), chosen]):
-        cells = (*_step_cells(outline.denoiser, workload, degrees, itemsize), *_weight_cells(outline, degrees))
+        cells = (*_step_cells(spec.denoiser, workload, degrees, itemsize), *_weight_cells(spec, degrees))
         print(_row("*" if degrees == chosen else " ", str(degrees), *cells))
     print(_LEGEND)
 
@@ -58,10 +58,10 @@ def _step_cells(model: nn.Module, workload: Workload, degrees: Degrees, itemsize
     return [work, f"{sent / 1e6:,.0f}", *(f"{speed_up:.1f}x" for speed_up in speed_ups)]
 
 
-def _weight_cells(outline: Outline, degrees: Degrees) -> list[str]:
+def _weight_cells(spec: PipelineSpec, degrees: Degrees) -> list[str]:
     """A rank's weights, whole and sharded."""
     replica = degrees.ranks // degrees.data_parallel_degree
-    return [f"{gigabytes_of_weights(outline, ranks):.1f}" for ranks in (1, replica)]
+    return [f"{gigabytes_of_weights(spec, ranks):.1f}" for ranks in (1, replica)]
 
 
 def _row(mark: str, layout: str, *cells: str) -> str:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import DisagreementError
-from .cuts import wait_on_host
+from .aborts import wait_on_host
 from .mesh import Mesh
 
 _Note = TypeVar("_Note")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..compat import AllToAllOptions, functional_collectives, process_group_named
-from .cuts import wait_on_host
+from .aborts import wait_on_host
 
 _IN_BACKGROUND, _IN_STREAM = AllToAllOptions(), AllToAllOptions()
 _IN_STREAM.asyncOp = False  # NCCL then uses the current stream, and needs no events to order it with another.

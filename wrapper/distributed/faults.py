@@ -1,7 +1,7 @@
 """Ending a call on every rank of a replica when one fails, dies or does not come.
 
 If all ranks fail at the same point, the groups are still in step and the next call works. Otherwise the groups are
-cut, which frees the ranks that wait in them, and every rank raises with the cause.
+aborted, which frees the ranks that wait in them, and every rank raises with the cause.
 """
 
 import atexit
@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from ..compat import collectives_started
 from ..errors import RankError
-from .cuts import cut_groups
+from .aborts import abort_groups
 from .heartbeats import BEAT_SECONDS, Heartbeats, Status, store_for_heartbeats
 
 GRACE_SECONDS = 3.0  # how long a rank that has failed waits to hear from the others
@@ -38,7 +38,7 @@ class FaultMonitor:
         self, cpu_group: dist.ProcessGroup, device_groups: Sequence[dist.ProcessGroup], timeout: float
     ) -> None:
         self.timeout = timeout  # for a rank that is alive. It must be shorter than NCCL's, which ends the process.
-        self.fault = ""  # why the groups were cut, once they have been
+        self.fault = ""  # why the groups were aborted, once they have been
         self._rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(cpu_group)
         self._groups = (cpu_group, *device_groups)  # every one in which this rank may wait for another
         self._backends = [dist.get_backend(group) for group in self._groups]
@@ -46,7 +46,7 @@ class FaultMonitor:
         self._counts_before: _Progress | None = None  # None between calls
         self._last_progress: _Progress = {}
         self._failures: list[_Failure] = []
-        self._is_cut = False
+        self._is_aborted = False
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._heartbeats = Heartbeats(store_for_heartbeats(cpu_group), self._ranks, self._status)
         self._watchdog = threading.Thread(target=self._watch, name="dit-wrapper watchdog", daemon=True)
@@ -82,21 +82,21 @@ class FaultMonitor:
             with self._lock:
                 self._last_progress, self._counts_before = self._progress(), None
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """Close the groups, so that every wait in them ends, here and on the other ranks."""
         with self._lock:
-            if self._is_cut:
+            if self._is_aborted:
                 return
-            self._last_progress, self._is_cut = self._progress(), True
-            cut_groups(self._groups, self._backends)
+            self._last_progress, self._is_aborted = self._progress(), True
+            abort_groups(self._groups, self._backends)
 
     def _give_up(self, reason: str) -> None:
         self.fault = self.fault or reason
         self._heartbeats.hurry(0)
-        self.cut()
+        self.abort()
 
     def _report(self, error: BaseException) -> None:
-        """Tell the others of this rank's own error, and cut the groups unless all have failed at the same point."""
+        """Tell the others of this rank's own error, and abort the groups unless all have failed at the same point."""
         own = _Failure(call=self._calls, error=f"{type(error).__name__}: {error}", progress=self._progress())
         self._failures = [*self._failures[-1:], own]  # A slow rank may still have to read the one before.
         for _ in self._listening():
@@ -129,7 +129,7 @@ class FaultMonitor:
             time.sleep(0.002)
 
     def _watch(self) -> None:
-        """NCCL notices neither a dead rank nor a closed group, so each rank has to find out and cut its own."""
+        """NCCL notices neither a dead rank nor a closed group, so each rank has to find out and abort its own."""
         waiting_for: object = None
         waiting_since = time.monotonic()
         while not self._closed.wait(BEAT_SECONDS) and not self.fault:
@@ -164,7 +164,7 @@ class FaultMonitor:
 
     def _progress(self) -> _Progress:
         before = self._counts_before
-        if before is None or self._is_cut:
+        if before is None or self._is_aborted:
             return self._last_progress
         return {name: count - before[name] for name, count in self._counts().items()}
 

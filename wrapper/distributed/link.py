@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from ..costs import Link
+from .aborts import wait_on_host
 from .collectives import Group
-from .cuts import wait_on_host
 
 _ENOUGH_SECONDS = 0.025  # A shorter burst may have been held up by the host, and a longer one holds up the user.
 _LARGEST_BYTES = 16 << 20

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from ..costs import Exchange, Link
 from ..degrees import Degrees
 from ..errors import StateError, UnsupportedError
+from .aborts import wait_on_host
 from .cards import own_device
 from .collectives import Group, all_gather
-from .cuts import wait_on_host
 from .faults import FaultMonitor
 from .link import measure_link
 
@@ -42,7 +42,7 @@ class Mesh:
 
     degrees: Degrees
     branch: Grid  # this rank's half, when each half runs one guidance branch
-    whole: Grid  # both halves together
+    replica_grid: Grid  # both halves together
     cfg: Group  # this rank and its partner in the other half
     cpu_group: dist.ProcessGroup | None = None  # all ranks, for small messages between hosts
     device_group: dist.ProcessGroup | None = None  # all ranks
@@ -51,10 +51,10 @@ class Mesh:
 
     @property
     def size(self) -> int:
-        return self.whole.ranks.size
+        return self.replica_grid.ranks.size
 
     def grid(self, spans_cfg: bool) -> Grid:
-        return self.whole if spans_cfg else self.branch
+        return self.replica_grid if spans_cfg else self.branch
 
     @contextmanager
     def collective_call(self) -> Iterator[None]:
@@ -66,7 +66,7 @@ class Mesh:
             yield
 
     def all_gather_object(self, value: _Value) -> list[_Value]:
-        """Each rank's `value`. torch's own function would go on waiting when the groups are cut."""
+        """Each rank's `value`. torch's own function would go on waiting when the groups are aborted."""
         if self.cpu_group is None:
             return [value] * self.size
         own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
@@ -87,21 +87,21 @@ class Mesh:
 
     def choose_exchange(self, exchange: Exchange | None) -> None:
         """Insist on one schedule or, with None, let each attention's shapes and the link decide."""
-        self.branch, self.whole = (replace(grid, exchange=exchange) for grid in (self.branch, self.whole))
+        self.branch, self.replica_grid = (replace(grid, exchange=exchange) for grid in (self.branch, self.replica_grid))
 
     def connect(self) -> None:
         """Use each group once and measure each grid's link, unless that has been done. All ranks must call it.
 
         NCCL makes a group's communicator in its first collective, and that wait cannot be cut short by a fault.
         """
-        if self.cpu_group is None or self.whole.link is not None:
+        if self.cpu_group is None or self.replica_grid.link is not None:
             return
         assert self.device_group is not None
         replica = Group.of(self.device_group)  # Shards and the VAE's bands travel in it.
         for group in dict.fromkeys((replica, self.branch.ranks, self.branch.ulysses, self.branch.ring, self.cfg)):
             group.route([1] * group.size, [1] * group.size).run(torch.zeros(group.size, device=own_device()))
-        link = measure_link(self.whole.ranks, own_device(), self.cpu_group)
-        self.whole = replace(self.whole, link=link)
+        link = measure_link(self.replica_grid.ranks, own_device(), self.cpu_group)
+        self.replica_grid = replace(self.replica_grid, link=link)
         if 1 < self.branch.ranks.size < self.size:  # The halves may be on different nodes.
             link = measure_link(self.branch.ranks, own_device(), self.cpu_group)
         self.branch = replace(self.branch, link=link)

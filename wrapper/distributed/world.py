@@ -16,8 +16,8 @@ from ..costs import Exchange
 from ..degrees import Degrees, Workload, check_settings
 from ..errors import StateError
 from ..processes import is_on_one_machine
+from .aborts import abort_groups
 from .cards import claim_device, refuse_shared_cards
-from .cuts import cut_groups
 from .groups import all_groups, create_xfusers_groups
 from .mesh import Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
 
@@ -134,7 +134,7 @@ def shutdown() -> None:
 def _shutdown_at_exit() -> None:
     """The others may be anywhere, and an orderly end would wait for them. Nothing tells us of a `sys.exit(1)`."""
     if hasattr(sys, "last_value") and is_initialized() and (monitor := current_mesh().monitor) is not None:
-        monitor.cut()  # After an uncaught error, even this rank's own transfers may never end.
+        monitor.abort()  # After an uncaught error, even this rank's own transfers may never end.
     _end(is_orderly=False)
 
 
@@ -150,7 +150,7 @@ def _end(is_orderly: bool) -> None:
         torch.cuda.synchronize()
     if not is_orderly and is_initialized():  # NCCL waits for a communicator's other ranks, unless it is aborted.
         on_cards = [group for group in all_groups() if dist.get_backend(group) != "gloo"]
-        cut_groups(on_cards, [dist.get_backend(group) for group in on_cards])
+        abort_groups(on_cards, [dist.get_backend(group) for group in on_cards])
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
     release_xfusers_groups()

@@ -8,33 +8,33 @@ import torch
 
 from ..degrees import Degrees
 from ..errors import UsageError, is_out_of_memory
-from ..memory.shards import weights_per_rank
+from ..memory.sharded_weights import weights_per_rank
 from ..runtime.adapter import denoisers_of
-from .outline import Outline
+from .pipeline_spec import PipelineSpec
 
 
-def gigabytes_of_weights(outline: Outline, ranks: int) -> float:
+def gigabytes_of_weights(spec: PipelineSpec, ranks: int) -> float:
     """Of the denoisers, on each of `ranks` that shard them."""
-    itemsize = getattr(torch, outline.config.dtype).itemsize
-    return itemsize * sum(weights_per_rank(model, ranks) for model in denoisers_of(outline.shell)) / 1e9
+    itemsize = getattr(torch, spec.config.dtype).itemsize
+    return itemsize * sum(weights_per_rank(model, ranks) for model in denoisers_of(spec.shell)) / 1e9
 
 
 @contextmanager
-def advising(outline: Outline, degrees: Degrees, batch_size: int = 1) -> Iterator[None]:
+def advising(spec: PipelineSpec, degrees: Degrees, batch_size: int = 1) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         is_in_vae = bool(re.search(r"autoencoders.*, in (?!__init__)", str(error.__cause__)))  # The rank's traceback.
-        remedies = "; ".join(_remedies(outline, degrees, batch_size, is_in_vae))
+        remedies = "; ".join(_remedies(spec, degrees, batch_size, is_in_vae))
         raise UsageError(f"Out of memory{' in the VAE' * is_in_vae}. Try, in this order: {remedies}.") from error
 
 
-def _remedies(outline: Outline, degrees: Degrees, batch_size: int, is_in_vae: bool) -> Iterator[str]:
+def _remedies(spec: PipelineSpec, degrees: Degrees, batch_size: int, is_in_vae: bool) -> Iterator[str]:
     """Those that cost the least time come first."""
-    config, replica = outline.config, degrees.ranks // degrees.data_parallel_degree
-    whole = gigabytes_of_weights(outline, 1)
+    config, replica = spec.config, degrees.ranks // degrees.data_parallel_degree
+    whole = gigabytes_of_weights(spec, 1)
     if batch_size > 1:
         yield "--batch_size 1"
     if config.dtype == "float32":
@@ -44,11 +44,11 @@ def _remedies(outline: Outline, degrees: Degrees, batch_size: int, is_in_vae: bo
     if is_in_vae and not config.enable_tiling:
         yield "--enable_tiling"
     if replica > 1 and not (config.is_sharded or config.offload):
-        yield f"--shard_dit (a rank's weights fall from {whole:.1f} to {gigabytes_of_weights(outline, replica):.1f} GB)"
+        yield f"--shard_dit (a rank's weights fall from {whole:.1f} to {gigabytes_of_weights(spec, replica):.1f} GB)"
     if degrees.data_parallel_degree > 1:
         yield "a lower --data_parallel_degree, so that more ranks share each call"
     in_its_place = ", in place of --shard_dit" * config.is_sharded
-    if not (config.offload or config.is_sharded or outline.is_modular):
+    if not (config.offload or config.is_sharded or spec.is_modular):
         yield f"--enable_model_cpu_offload (the card holds one model at a time, up to {whole:.1f} GB)"
     if config.offload in (None, "model"):
         yield f"--enable_group_cpu_offload{in_its_place} (the card holds a few layers)"

@@ -12,7 +12,7 @@ from ..inputs.media import size_of
 from ..results.videos import USUAL_FPS
 from ..traits import SIZED_BY_THEIR_INPUT, frame_rate_of
 from .declarations import declarations_of
-from .outline import Outline
+from .pipeline_spec import PipelineSpec
 from .request import NUMBERS, Settings, split_expert
 
 RATES = ("frame_rate", "fps")  # as pipelines name the argument
@@ -40,24 +40,22 @@ class Call:
         return {**self.pipeline_defaults, **self.settings.inputs, **self.arguments, **own}
 
 
-def call_for(outline: Outline, asked: Settings) -> Call:
-    defaults, model_defaults = outline.defaults(asked.inputs), outline.config.defaults
-    settings = with_size(outline, asked, with_defaults(asked, _usable(model_defaults, asked, defaults)))
+def call_for(spec: PipelineSpec, asked: Settings) -> Call:
+    defaults, model_defaults = spec.defaults(asked.inputs), spec.config.defaults
+    settings = with_size(spec, asked, with_defaults(asked, _usable(model_defaults, asked, defaults)))
     arguments = _arguments(settings, defaults)
     negative = model_defaults.get("negative_prompt")
-    if "negative_prompt" not in defaults or not outline.is_guided(
-        {**defaults, **arguments, "negative_prompt": negative}
-    ):
+    if "negative_prompt" not in defaults or not spec.is_guided({**defaults, **arguments, "negative_prompt": negative}):
         negative = None
     sources = [split_expert(lora)[1] for lora in settings.lora]
     return Call(
         settings,
-        outline.pipeline_class(settings.inputs),
+        spec.pipeline_class(settings.inputs),
         arguments,
         defaults,
         negative,
-        _frame_rate(outline, settings),
-        outline.has_alpha,
+        _frame_rate(spec, settings),
+        spec.has_alpha,
         {source: commit_of(source) for source in sources},
     )
 
@@ -68,42 +66,42 @@ def with_defaults(asked: Settings, defaults: Mapping[str, Any]) -> Settings:
     )
 
 
-def with_size(outline: Outline, asked: Settings, settings: Settings) -> Settings:
+def with_size(spec: PipelineSpec, asked: Settings, settings: Settings) -> Settings:
     """Where no size was asked for, a default one says only how large a result in the input's shape may be."""
-    defaults, name = outline.defaults(settings.inputs), next(filter(settings.inputs.get, _SHAPING_INPUTS), None)
-    usual_height, usual_width = outline.usual_size(defaults)
+    defaults, name = spec.defaults(settings.inputs), next(filter(settings.inputs.get, _SHAPING_INPUTS), None)
+    usual_height, usual_width = spec.usual_size(defaults)
     height, width = settings.height or usual_height, settings.width or usual_width
     if settings.resize_input_images:
         return replace(settings, height=height, width=width)
     is_asked = asked.height or asked.width or {"height", "width"} & (asked.pipeline_arguments or {}).keys()
     if name is None or is_asked or "height" not in defaults:
         return settings
-    if not (settings.height or settings.width or would_stretch(outline, settings)):
+    if not (settings.height or settings.width or would_stretch(spec, settings)):
         return settings
-    if outline.has_one_size:
+    if spec.has_one_size:
         return replace(settings, height=height, width=width, resize_input_images=True)
     own_width, own_height = size_of(name, settings.inputs[name][0])
-    scale, unit = sqrt(height * width / (own_width * own_height)), outline.token_side
-    if not outline.makes_video and ("strength" in defaults or name == "control_image"):
+    scale, unit = sqrt(height * width / (own_width * own_height)), spec.token_side
+    if not spec.makes_video and ("strength" in defaults or name == "control_image"):
         scale = min(scale, 1)  # It is redrawn in place, and enlarging it would only blur what is kept.
     height, width = (max(1, round(side * scale / unit)) * unit for side in (own_height, own_width))
     return replace(settings, height=height, width=width)
 
 
-def would_stretch(outline: Outline, settings: Settings) -> bool:
+def would_stretch(spec: PipelineSpec, settings: Settings) -> bool:
     """Whether the pipeline would force an input into its own size."""
     has_input = any(map(settings.inputs.get, _SHAPING_INPUTS))
-    return has_input and not outline.pipeline_class(settings.inputs).__name__.startswith(SIZED_BY_THEIR_INPUT)
+    return has_input and not spec.pipeline_class(settings.inputs).__name__.startswith(SIZED_BY_THEIR_INPUT)
 
 
-def _frame_rate(outline: Outline, settings: Settings) -> int:
+def _frame_rate(spec: PipelineSpec, settings: Settings) -> int:
     """Sound keeps time only at the rate that the model was given or, if it takes none, at its own."""
-    defaults, fixed = outline.defaults(settings.inputs), getattr(outline.shell, "fps", None)
+    defaults, fixed = spec.defaults(settings.inputs), getattr(spec.shell, "fps", None)
     rates = [
         *map((settings.pipeline_arguments or {}).get, RATES),
-        fixed if outline.makes_sound and not defaults.keys() & RATES else None,
+        fixed if spec.makes_sound and not defaults.keys() & RATES else None,
         settings.fps,
-        frame_rate_of(type(outline.denoiser).__name__, outline.denoiser.config),
+        frame_rate_of(type(spec.denoiser).__name__, spec.denoiser.config),
         *map(defaults.get, RATES),
         fixed,
     ]

@@ -21,7 +21,7 @@ from . import checks, comparison, on_ranks
 from .advice import advising
 from .calls import Call, call_for
 from .config import EngineConfig
-from .outline import Outline
+from .pipeline_spec import PipelineSpec
 from .preparing import Checkpoint
 from .prompt_lengths import PromptLengths
 from .recording import Recorder
@@ -36,13 +36,13 @@ class Engine:
 
     def __init__(self, config: EngineConfig, pool: Dispatcher, rank_count: int) -> None:
         self.config, self._pool, self._rank_count = config, pool, rank_count
-        self.outline = Outline(config)
-        check_packages(self.outline.components)
-        checks.check_config(self.outline)
-        self._lengths = PromptLengths(self.outline)
+        self.spec = PipelineSpec(config)
+        check_packages(self.spec.components)
+        checks.check_config(self.spec)
+        self._lengths = PromptLengths(self.spec)
         self._calls: WeakKeyDictionary[Settings, Call] = WeakKeyDictionary()
         self._recipes: WeakKeyDictionary[Settings, Recipe] = WeakKeyDictionary()
-        self.recorder, self._recorded_restarts = Recorder(self.outline), 0
+        self.recorder, self._recorded_restarts = Recorder(self.spec), 0
 
     def __enter__(self) -> "Engine":
         return self
@@ -69,7 +69,7 @@ class Engine:
 
     def call_for(self, settings: Settings) -> Call:
         if (call := self._calls.get(settings)) is None:
-            call = self._calls[settings] = call_for(self.outline, settings)
+            call = self._calls[settings] = call_for(self.spec, settings)
         return call
 
     def check(self, requests: Iterable[Request]) -> list[str]:
@@ -81,11 +81,11 @@ class Engine:
         for settings, alike in groups.items():
             request = alike[0]
             try:
-                checks.check_call(self.outline, call := self.call_for(settings))
+                checks.check_call(self.spec, call := self.call_for(settings))
                 for request in _one_for_each_kind_of_negative_prompt(alike):
-                    checks.check_guidance(self.outline, call, request.negative_prompt)
+                    checks.check_guidance(self.spec, call, request.negative_prompt)
                     notices |= dict.fromkeys(
-                        checks.notices_for_call(self.outline, settings, call, request.negative_prompt)
+                        checks.notices_for_call(self.spec, settings, call, request.negative_prompt)
                     )
             except UsageError as cause:
                 error = cause if isinstance(cause, RequestError) else RequestError(str(cause))
@@ -97,9 +97,9 @@ class Engine:
     def choose_layout(self, example: Request, count: int, notices: Iterable[str]) -> None:
         """For `count` requests like this one. It says what it has chosen, and then the notices."""
         whole = self.call_for(example.settings).whole(example.negative_prompt)
-        self.degrees = self.outline.degrees(self.outline.workload(whole, count), self._rank_count)
+        self.degrees = self.spec.degrees(self.spec.workload(whole, count), self._rank_count)
         say(f"Layout: {self.degrees}{'' if self.config.degrees else ' (chosen; `dit-wrapper plan` lists the others)'}")
-        for notice in dict.fromkeys([*notices, *checks.notices_for_layout(self.outline, self.degrees)]):
+        for notice in dict.fromkeys([*notices, *checks.notices_for_layout(self.spec, self.degrees)]):
             say(f"Note: {notice}")
 
     def load(self, settings: Settings, more_loras: Sequence[str] = (), divide: bool = True) -> None:
@@ -107,8 +107,8 @@ class Engine:
         config, loras = self.config, (*settings.lora, *more_loras)
         sources = filter(None, (config.source, config.controlnet, *(split_expert(lora)[1] for lora in loras)))
         checkpoint = Checkpoint(
-            self.outline.pipeline_class(settings.inputs),
-            self.outline.denoiser_classes,
+            self.spec.pipeline_class(settings.inputs),
+            self.spec.denoiser_classes,
             loras,
             settings.flow_shift or config.defaults.get("flow_shift"),
             {source: commit_of(source) for source in sources},
@@ -119,7 +119,7 @@ class Engine:
 
     def advising(self, batch_size: int = 1) -> AbstractContextManager[None]:
         """Turns running out of memory into an error that says which flags to try."""
-        return advising(self.outline, self.degrees, batch_size)
+        return advising(self.spec, self.degrees, batch_size)
 
     def submit(
         self, requests: Sequence[Request], on_event: Callable[[Any], None], previews: int = 0, iterations: int = 1
@@ -146,7 +146,7 @@ class Engine:
 
     def recipe(self, settings: Settings) -> Recipe:
         if self._recorded_restarts != self.restarts:  # New ranks have read the files as they are now.
-            self.recorder, self._recorded_restarts = Recorder(self.outline), self.restarts
+            self.recorder, self._recorded_restarts = Recorder(self.spec), self.restarts
             self._recipes.clear()
         if (recipe := self._recipes.get(settings)) is None:
             recipe = self._recipes[settings] = self.recorder.recipe(self.call_for(settings))

@@ -20,7 +20,7 @@ from ..runtime.division import enable_fp8_transfers
 from ..sdxl.sdxl_xfuser import parallelize_unet
 from .config import EngineConfig
 from .loras import Commits
-from .outline import defaults_of, register_own_plan
+from .pipeline_spec import defaults_of, register_own_plan
 
 
 @dataclass(frozen=True)

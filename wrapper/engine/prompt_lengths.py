@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .calls import Call
-from .outline import Outline
+from .pipeline_spec import PipelineSpec
 from .request import Request, RequestError
 from .text_probe import Reader, TextProbe
 
@@ -16,8 +16,8 @@ _AT_ONCE = 4096  # texts to a tokenizer
 
 
 class PromptLengths:
-    def __init__(self, outline: Outline) -> None:
-        self._outline = outline
+    def __init__(self, spec: PipelineSpec) -> None:
+        self._spec = spec
         self._readers: dict[tuple[Any, ...], list[Reader]] = {}
         self._lock = threading.Lock()  # A tokenizer keeps the settings of the call that it is in.
 
@@ -43,7 +43,7 @@ class PromptLengths:
 
     @functools.cached_property
     def _probe(self) -> TextProbe:
-        return TextProbe(self._outline)
+        return TextProbe(self._spec)
 
     def _readers_of(self, name: str, whole: Mapping[str, Any]) -> list[Reader]:
         """A negative prompt is cut as a prompt is. With a `prompt_2`, the second encoder no longer reads the first."""

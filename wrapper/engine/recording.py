@@ -10,15 +10,15 @@ from ..inputs.files import Upload
 from ..results.records import NAMING_WEIGHTS, Recipe, given, listed, texts_by_name
 from .calls import Call, with_defaults, with_size
 from .declarations import decisive_values
-from .outline import Outline
+from .pipeline_spec import PipelineSpec
 from .request import Settings, split_expert
 
 
 class Recorder:
     """It looks at each file and source once."""
 
-    def __init__(self, outline: Outline) -> None:
-        self._outline, config = outline, outline.config
+    def __init__(self, spec: PipelineSpec) -> None:
+        self._spec, config = spec, spec.config
         own = {"model": config.source, "cache_config": config.cache and asdict(config.cache)}
         self._config_flags = decisive_values(config) | own
         self._contents: dict[str, str] = {}
@@ -40,9 +40,9 @@ class Recorder:
 
         A hub id then had xDiT's defaults, and the plan was not noted.
         """
-        defaults = xdits_defaults(self._outline.config.source)
+        defaults = xdits_defaults(self._spec.config.source)
         settings = with_defaults(replace(asked, truncate_prompts=False), defaults)
-        variants = [self._flags(each) for each in (settings, with_size(self._outline, asked, settings))]
+        variants = [self._flags(each) for each in (settings, with_size(self._spec, asked, settings))]
         for flags in variants:
             flags.pop("plan", None)
         return texts_by_name(variants, recipe.files), defaults.get("negative_prompt")

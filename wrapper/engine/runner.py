@@ -20,7 +20,7 @@ from . import preparing
 from .calls import Call
 from .config import EngineConfig
 from .loras import Loras
-from .outline import defaults_of
+from .pipeline_spec import defaults_of
 
 _PIXELS = ("images", "frames", "videos", "video")  # as pipelines name their results
 

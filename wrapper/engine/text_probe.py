@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..compat import on_the_cpu, tree_leaves
 from ..memory.modular import saved_components
 from ..runtime.adapter import is_text_encoder
-from .outline import Outline, defaults_of
+from .pipeline_spec import PipelineSpec, defaults_of
 
 _FILLER = " ".join("z" * 8192)  # A limit beyond this counts as none.
 _OFFSET = 0.5  # added to each id, so that the padding of embeddings is none
@@ -34,8 +34,8 @@ class Reader(NamedTuple):
 
 
 class TextProbe:
-    def __init__(self, outline: Outline) -> None:
-        self._outline = outline
+    def __init__(self, spec: PipelineSpec) -> None:
+        self._spec = spec
         self._parts = dict(self._text_parts())
         self._encoders = [
             part for name, part in self._parts.items() if isinstance(part, _Echo) and is_text_encoder(name)
@@ -68,9 +68,9 @@ class TextProbe:
         return readers
 
     def _encode(self, arguments: Mapping[str, Any]) -> Any:
-        shell, stock = self._outline.shell, type(self._outline.shell)
+        shell, stock = self._spec.shell, type(self._spec.shell)
         parts = {**vars(shell), **self._parts}
-        if self._outline.is_modular:
+        if self._spec.is_modular:
             pipe = shell.blocks.sub_blocks["text_encoder"].init_pipeline()
             pipe.__class__ = on_the_cpu(type(pipe))
             vars(pipe).update({name: parts[name] for name in pipe.component_names if parts.get(name) is not None})
@@ -104,20 +104,20 @@ class TextProbe:
                 yield name, kind.from_pretrained(source, **place)
 
     def _sources(self) -> dict[str, tuple[Any, str, dict[str, Any]]]:
-        outline, sources = self._outline, {}
-        if outline.is_modular:
-            for name, spec in saved_components(outline.shell).items():
-                place = {"subfolder": spec.subfolder or "", "revision": spec.revision}
-                sources[name] = spec.type_hint, spec.pretrained_model_name_or_path, place
+        spec, sources = self._spec, {}
+        if spec.is_modular:
+            for name, component in saved_components(spec.shell).items():
+                place = {"subfolder": component.subfolder or "", "revision": component.revision}
+                sources[name] = component.type_hint, component.pretrained_model_name_or_path, place
             return sources
-        for name, class_name in outline.components.items():
-            library = outline.index[name][0]
+        for name, class_name in spec.components.items():
+            library = spec.index[name][0]
             with suppress(ImportError, AttributeError):  # Code that comes with a checkpoint is not ours to run.
                 module = importlib.import_module(
                     library if library == "transformers" else f"diffusers.pipelines.{library}"
                 )
-                place = {"subfolder": name, "revision": outline.revision}
-                sources[name] = getattr(module, class_name), outline.config.source, place
+                place = {"subfolder": name, "revision": spec.revision}
+                sources[name] = getattr(module, class_name), spec.config.source, place
         return sources
 
 

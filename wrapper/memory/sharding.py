@@ -20,10 +20,10 @@ from ..runtime.adapter import (
     stepping_models_of,
 )
 from ..runtime.features import Feature, feature_of
-from ..runtime.model import ParallelModel
 from ..runtime.offload import OFFLOAD_METHODS
+from ..runtime.parallel_model import ParallelModel
 from ..runtime.pipeline import Pipeline, add_feature
-from .shards import Shards
+from .sharded_weights import Shards
 
 _NEEDS_WHOLE_WEIGHTS = (
     "{} needs whole weights, and these are sharded. "

@@ -30,7 +30,7 @@ from ..runtime.adapter import check_is_pipeline
 from ..runtime.features import Feature
 from ..runtime.generation import IN_CALLBACK, current_generation
 from ..runtime.pipeline import Pipeline, add_feature
-from ..runtime.planned import PlannedForward
+from ..runtime.planned_forward import PlannedForward
 from ..runtime.replacement import innermost_forward
 from ..runtime.state import ModelState
 from ..spatial.exchange import BandExchange
@@ -139,7 +139,8 @@ class _DividedForward(PlannedForward):
         name = type(model).__name__
         with mesh.collective_call(), self.lock:
             if generation is not None and generation.lockstep is not None:
-                generation.lockstep.meet_after_callbacks()  # The last step's callback may be the cause of a difference.
+                # The last step's callback may be the cause of a difference.
+                generation.lockstep.synchronize_after_callbacks()
             assert self.plan is not None
             values = {f"the input of {name}": sample, name: ModelState(model)}
             own = self.foreign_code(self.plan)
@@ -147,13 +148,13 @@ class _DividedForward(PlannedForward):
             if any(check_agreement(values, mesh, _REMEDY, bool(own.replaced or own.hooked - {""}))):
                 note_fallback(f"The VAE's {name} ran whole, so that your hook or layer in it gets whole tensors.")
                 return self.__wrapped__(sample, *args, **kwargs)
-            binding, layout = self.binding(self.plan), Layout(mesh.whole)
+            binding, layout = self.binding(self.plan), Layout(mesh.replica_grid)
             if self.plan.layers:
                 if sample.shape[-2] % self.unit or sample.shape[-2] // self.unit < mesh.size:
                     note_fallback(f"The VAE's {name} ran whole, because its input cannot be cut into bands.")
                     return self.__wrapped__(sample, *args, **kwargs)
                 context = parallel_context(mesh.device_group, -2, ndim=sample.ndim)
-                layout.notes.update(exchange=BandExchange(mesh.whole.ranks), context=context)
+                layout.notes.update(exchange=BandExchange(mesh.replica_grid.ranks), context=context)
                 sample = Patchify(context, self.unit)(sample)
             with binding.attached(model, layout):
                 return binding.gather_output(self.__wrapped__(sample, *args, **kwargs), layout)

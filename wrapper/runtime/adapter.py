@@ -2,12 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
 from typing import Any
 
+import torch
 from diffusers import DiffusionPipeline, ModelMixin, ModularPipeline
 from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import PipelineState
-from torch import nn
+from PIL.Image import Image
+from torch import Tensor, nn
 
 from ..compat import INTERRUPT, is_compiled_in_place, looping_blocks, uncompiled
 from ..errors import UnsupportedError
@@ -100,7 +104,28 @@ def named_arguments(call: inspect.BoundArguments) -> dict[str, Any]:
 
 
 def decisive_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name not in (*_CALLBACKS, *_CALLBACK_OPTIONS)}
+    """With a user's own objects, such as a holder of regional masks, as their public attributes."""
+    return {name: _as_data(value) for name, value in arguments.items() if name not in (*_CALLBACKS, *_CALLBACK_OPTIONS)}
+
+
+def _as_data(value: Any, depth: int = 8) -> Any:
+    """`depth` ends a walk through objects that refer to each other."""
+    if not depth or callable(value):
+        return None
+    if isinstance(value, Mapping):
+        return {name: _as_data(item, depth - 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_data(item, depth - 1) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(str(item) for item in value if isinstance(item, str | int | float))
+    if isinstance(value, bytes | range | slice | Enum | torch.dtype):
+        return repr(value)
+    if isinstance(value, Tensor | Image | torch.Generator | str) or not hasattr(value, "__dict__"):
+        return value
+    if type(value).__module__.startswith("diffusers.") and not is_dataclass(value):
+        return None  # Its caches of keys and values hold shards.
+    public = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+    return {"class": type(value).__name__, **_as_data(public, max(1, depth - 2))}
 
 
 def has_callback(arguments: Mapping[str, Any]) -> bool:

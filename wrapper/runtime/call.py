@@ -22,8 +22,8 @@ from .generation import FOREIGN_CODE_SEES_BOTH, Generation, current_generation
 from .guidance import Guidance
 from .guiders import Branches
 from .lockstep import Lockstep
-from .model import ParallelModel
 from .offload import freeing_the_card_on_error
+from .parallel_model import ParallelModel
 from .proxies import CallbackProxy
 from .state import ModelState, ambient_settings, settings_in
 from .steps import Steps
@@ -128,10 +128,10 @@ def _agree_and_prepare(
     generation = Generation(mesh, plans_of(pipe), foreign, setup.options, features, pipe, arguments, Steps(), lockstep)
     if (outer := current_generation.get()) is not None and outer.pipe is pipe:  # A subclass calls its base's loop.
         generation.report, generation.reached = outer.report, outer.reached
-    generation.why_unguided = FOREIGN_CODE_SEES_BOTH if foreign else why_guidance_stays_whole(pipe, loop)
+    generation.cfg_fallback_reason = FOREIGN_CODE_SEES_BOTH if foreign else why_guidance_stays_whole(pipe, loop)
     if adapter.has_guider_loop(pipe):
-        generation.branches = Branches(mesh, is_split=not generation.why_unguided)
-    elif not generation.why_unguided:
+        generation.branches = Branches(mesh, is_split=not generation.cfg_fallback_reason)
+    elif not generation.cfg_fallback_reason:
         generation.guidance = Guidance(mesh, learning)
     for model, plan in generation.plans.items():
         if plan is not None and replaced_forward(model):
@@ -148,7 +148,7 @@ def _agree(pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh, checks: Ex
         "pipeline": type(pipe).__name__,
         "features": sorted(map(str, setup.features.values())),
         "options": str(setup.options),
-        "exchange": mesh.whole.exchange,
+        "exchange": mesh.replica_grid.exchange,
         "torch's settings": ambient_settings(),
         "scheduler": {"class": type(scheduler).__name__, **settings_in(getattr(scheduler, "config", {}))},
         **{name: _guider_settings(guider) for name, guider in adapter.guiders_of(pipe).items()},

@@ -19,8 +19,8 @@ from .adapter import (
 )
 from .call import mesh_of, plans_of, stock_class_of, why_guidance_stays_whole
 from .features import setup_of
-from .model import ParallelModel
-from .planned import PlannedForward
+from .parallel_model import ParallelModel
+from .planned_forward import PlannedForward
 
 
 def describe(pipe: DiffusionPipeline | nn.Module) -> str:
@@ -87,10 +87,10 @@ def _mesh_lines(subject: object, mesh: Mesh) -> Iterator[str]:
         yield f"{type(subject).__name__} runs whole on this rank: it is not wrapped, or its replica has no other rank"
         return
     yield f"{type(subject).__name__} runs on {mesh.size} ranks: {mesh.degrees}"
-    if mesh.whole.exchange is not None:
-        yield f"Exchange: {mesh.whole.exchange}, as `initialize` was told"
+    if mesh.replica_grid.exchange is not None:
+        yield f"Exchange: {mesh.replica_grid.exchange}, as `initialize` was told"
     else:
-        yield f"Exchange: chosen for each attention. The link: {mesh.whole.link or 'not measured yet'}"
+        yield f"Exchange: chosen for each attention. The link: {mesh.replica_grid.link or 'not measured yet'}"
 
 
 def _guidance(pipe: DiffusionPipeline, mesh: Mesh) -> str:

@@ -17,7 +17,7 @@ from ..reports import note_fallback
 from .adapter import controlnets_of, denoisers_of, required_denoisers
 from .call import plans_of
 from .features import Feature, set_setup, setup_of
-from .model import ParallelModel
+from .parallel_model import ParallelModel
 from .pipeline import Pipeline, add_feature, take_over_calls
 
 

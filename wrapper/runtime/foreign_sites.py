@@ -12,7 +12,7 @@ from ..distributed.mesh import Mesh
 from ..errors import UnsupportedError
 from ..plans.foreign_code import ForeignCode
 from ..plans.language import Plan
-from .planned import PlannedForward
+from .planned_forward import PlannedForward
 
 _REMEDY = "A hook may look on one rank, but it must make the same changes on every rank of a replica."
 

@@ -19,7 +19,7 @@ from .binding import Binding
 from .generation import Generation
 from .guidance import Assignment
 from .hooks import attached
-from .planned import PlannedForward
+from .planned_forward import PlannedForward
 from .proof import check_against_whole
 from .state import ShardState
 from .whole_layers import Gathering, Recording, Rehearsal, WholeCalls
@@ -36,7 +36,7 @@ class Weights(Protocol):
     def fetching(self, model: nn.Module) -> AbstractContextManager[None]:
         """While this lasts, each block fetches its weights when it is called."""
 
-    def pass_by(self, block: nn.Module) -> None:
+    def skip_block(self, block: nn.Module) -> None:
         """Take part in fetching the weights of a block that only other ranks run."""
 
     def make_whole(self) -> None: ...
@@ -60,13 +60,13 @@ class Forward:
         count, branches, steps = generation.branch_count(), generation.branches, generation.steps
         history = steps.count_forward(model, arguments, count, branches.index if branches else None) if steps else None
         if binding is None:
-            self.assignment = Assignment(ALONE.whole)
+            self.assignment = Assignment(ALONE.replica_grid)
         elif branches is not None:
             self.assignment = branches.assignment()
         elif generation.guidance is not None:
             self.assignment = generation.guidance.assign(model, binding.plan, arguments, is_guided=count > 1)
         else:
-            self.assignment = Assignment(generation.mesh.whole)
+            self.assignment = Assignment(generation.mesh.replica_grid)
         if binding is not None and binding.mixing_hook:
             note_fallback(
                 f"{binding.mixing_hook} needs all tokens, so each rank computes all of a forward that has it."
@@ -74,7 +74,9 @@ class Forward:
             self._run_whole()
         self._foreign = generation.foreign.of(model)
         self._sites: Recording | Gathering | None = None
-        whole_calls = self._meet_foreign_code(binding, history) if binding is not None and self._foreign else None
+        whole_calls = (
+            self._route_around_foreign_code(binding, history) if binding is not None and self._foreign else None
+        )
         options = EXACT if torch.is_grad_enabled() else generation.options
         self.layout = Layout(self.assignment.grid, self.assignment.local_residuals, options, history)
         if whole_calls is not None:
@@ -125,7 +127,7 @@ class Forward:
         if sites is not None:
             hooks.enter_context(attached(sites.outer_hooks()))
 
-    def _meet_foreign_code(self, binding: Binding, history: History | None) -> WholeCalls | None:
+    def _route_around_foreign_code(self, binding: Binding, history: History | None) -> WholeCalls | None:
         """Returns what its layers get on one rank, if the rest of this forward is divided. Guidance is not split."""
         foreign, generation = self._foreign, self.generation
         if "" in foreign.hooked:
@@ -176,7 +178,7 @@ class Forward:
             return self._planned.__wrapped__(*args, **kwargs)
 
     def _run_whole(self) -> None:
-        self.assignment = replace(self.assignment, grid=ALONE.whole)
+        self.assignment = replace(self.assignment, grid=ALONE.replica_grid)
 
     def _note(self, path: str, value: Any) -> None:
         self.generation.foreign.note(f"{type(self.model).__name__} at {path}", value)

@@ -43,7 +43,7 @@ class Generation:
     lockstep: Lockstep | None = None  # only in a pipeline on several ranks
     guidance: Guidance | None = None  # only if we know what the pipeline does with its models' results
     branches: Branches | None = None  # in place of that, where guiders run the branches
-    why_unguided: str = ""  # the reason why there is no `guidance`, in a pipeline
+    cfg_fallback_reason: str = ""  # the reason why there is no `guidance`, in a pipeline
     reached: set[nn.Module] = field(default_factory=set)  # the models whose replaced forward has run
     report: Report = field(default_factory=Report)
 
@@ -64,9 +64,9 @@ class Generation:
 
     def begin_forward(self, model: nn.Module, arguments: Arguments) -> None:
         self.reached.add(model)
-        if self.why_unguided and self.mesh.cfg.size > 1:
+        if self.cfg_fallback_reason and self.mesh.cfg.size > 1:
             note_fallback(
-                f"Guidance is not split, because {self.why_unguided}. "
+                f"Guidance is not split, because {self.cfg_fallback_reason}. "
                 "The ranks of both halves divide the tokens instead."
             )
         if self.lockstep is not None and not (self.branches is not None and self.branches.is_in_turn):
@@ -76,7 +76,7 @@ class Generation:
             whole = {name: value for name, value in arguments.items() if not isinstance(rules.get(name), Residuals)}
             self.lockstep.before_forward(model, whole, may_wait=self.guidance is None or self.guidance.first is None)
         if self.foreign.late and self.guidance is not None:  # The ranks have met, so no branch is under way.
-            self.guidance, self.why_unguided = None, FOREIGN_CODE_SEES_BOTH
+            self.guidance, self.cfg_fallback_reason = None, FOREIGN_CODE_SEES_BOTH
 
     def deal_branches(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
         assert self.branches is not None
@@ -84,7 +84,7 @@ class Generation:
             inputs = {str(index): batch.as_dict() for index, batch in enumerate(batches)}
             self.lockstep.before_forward(adapter.denoisers_of(self.pipe)[0], inputs, may_wait=True)
         if self.foreign.late:
-            self.branches.is_split, self.why_unguided = False, FOREIGN_CODE_SEES_BOTH
+            self.branches.is_split, self.cfg_fallback_reason = False, FOREIGN_CODE_SEES_BOTH
         return self.branches.deal(guider, batches)
 
     def check_was_reached(self, model: nn.Module, *_: object) -> None:

@@ -56,10 +56,10 @@ class Guidance:
             self.learning.remove(model)
             self.is_step_whole = True
         if self.mesh.cfg.size == 1 or not is_guided:
-            return Assignment(self.mesh.whole, local_residuals=True)
+            return Assignment(self.mesh.replica_grid, local_residuals=True)
         # A ControlNet has no turn: both branches need all of its result.
         if self.is_step_whole or not isinstance(plan.guidance, TwoCalls):
-            return Assignment(self.mesh.whole)
+            return Assignment(self.mesh.replica_grid)
         return self._take_turn(model, plan.guidance, arguments)
 
     def end_step(self) -> None:
@@ -80,7 +80,7 @@ class Guidance:
         cfg = self.mesh.cfg
         half, odd = divmod(len(arguments[guidance.arguments[0]]), 2)
         if odd:
-            return Assignment(self.mesh.whole, local_residuals=True)
+            return Assignment(self.mesh.replica_grid, local_residuals=True)
 
         def is_samples(value: object) -> bool:
             return guidance.lists and isinstance(value, list)
@@ -112,7 +112,7 @@ class Guidance:
         if all(isinstance(size, int) for size in shapes):
             shapes = (torch.Size(shapes),)
         elif is_named:  # Only the model knows the names of several outputs.
-            return Assignment(self.mesh.whole)
+            return Assignment(self.mesh.replica_grid)
         (like,) = as_autocast_would(_first_float(model, arguments).new_empty(0))
         finish = partial(self._end_turn, type(model).__name__, like, shapes, is_named)
         return Assignment(self.mesh.branch, takes_turns=True, computes=self.mesh.cfg.rank == turn, finish=finish)

@@ -42,7 +42,7 @@ class Branches:
         return self.index is not None and self._branches[self.index].half is not None
 
     def assignment(self) -> Assignment:
-        return Assignment(self.mesh.branch, takes_turns=True) if self.is_in_turn else Assignment(self.mesh.whole)
+        return Assignment(self.mesh.branch, takes_turns=True) if self.is_in_turn else Assignment(self.mesh.replica_grid)
 
     def deal(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
         """What the loop gets for a guider's list. A second guider, such as one for audio, may add branches."""
@@ -56,16 +56,16 @@ class Branches:
         halves = self._halves()
         return [batch for batch in batches if halves[branch_name(batch)] in (None, self.mesh.cfg.rank)]
 
-    def begin_branch(self, pass_by: Callable[[], None]) -> None:
-        """The loop is about to run its next one. Guiders count the branches, so `pass_by` those that come before."""
-        self.pass_others(pass_by)
+    def begin_branch(self, skip_branch: Callable[[], None]) -> None:
+        """The loop is about to run its next one. Guiders count the branches, so those before it are skipped."""
+        self.skip_others(skip_branch)
         self.index = self._next if self._next < self.count else None
         self._next += 1
 
-    def pass_others(self, pass_by: Callable[[], None]) -> None:
+    def skip_others(self, skip_branch: Callable[[], None]) -> None:
         self.index = None
         while self._next < self.count and self._branches[self._next].half == 1 - self.mesh.cfg.rank:
-            pass_by()
+            skip_branch()
             self._next += 1
 
     def join(self, guider: BaseGuidance, own: list[BlockState]) -> list[BlockState]:

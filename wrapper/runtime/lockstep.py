@@ -44,7 +44,7 @@ class Lockstep:
     ) -> None:
         self.mesh, self.pipe, self._foreign = mesh, pipe, foreign
         self._has_callbacks = has_callbacks  # on any rank
-        self._has_just_met = False
+        self._has_just_synchronized = False
         self._generators = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Generator)]
         self._given = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         self._modules: dict[str, nn.Module] | None = None
@@ -53,9 +53,9 @@ class Lockstep:
         self._first_inputs: dict[str, object] | None = {}  # None after the first step
         self._latents: object = None
 
-    def meet(self, is_interrupted: bool = False) -> bool:
+    def synchronize(self, is_interrupted: bool = False) -> bool:
         """All ranks come here between steps. Returns whether any of them is interrupted."""
-        changes, self._changes, self._has_just_met = self._changes, {}, True
+        changes, self._changes, self._has_just_synchronized = self._changes, {}, True
         own, self._has_drawn = _News(is_interrupted, self._has_drawn, self._foreign.has_new_hooks), False
         news = check_agreement({"what the step callback changed": changes}, self.mesh, _CALLBACK_REMEDY, own)
         if any(item.has_drawn for item in news):
@@ -65,16 +65,16 @@ class Lockstep:
             self._foreign.agree_again()
         return any(item.is_interrupted for item in news)
 
-    def meet_after_callbacks(self) -> None:
+    def synchronize_after_callbacks(self) -> None:
         """For before any transfer that a callback's changes could spoil. Most loops have met at `interrupt` already."""
-        if self._has_callbacks and not self._has_just_met:
-            self.meet()
-        self._has_just_met = False
+        if self._has_callbacks and not self._has_just_synchronized:
+            self.synchronize()
+        self._has_just_synchronized = False
 
     def before_forward(self, model: nn.Module, arguments: Arguments, may_wait: bool) -> None:
         """`may_wait` is false while the other half of the ranks is busy with its own guidance branch."""
         if may_wait:
-            self.meet_after_callbacks()
+            self.synchronize_after_callbacks()
         if self._first_inputs is None:
             return
         name = f"the input of {type(model).__name__}"
@@ -98,7 +98,7 @@ class Lockstep:
 
     def finish(self) -> None:
         """It also makes sure that no rank has failed after its last transfer."""
-        self.meet_after_callbacks()
+        self.synchronize_after_callbacks()
         self._foreign.compare()
         check_agreement({"the last latents": self._latents, **(self._first_inputs or {})}, self.mesh, _LOOP_REMEDY)
 

@@ -92,17 +92,17 @@ class GuiderProxy(_Proxy):
         return self._generation.deal_branches(self.__wrapped__, batches)
 
     def prepare_models(self, model: nn.Module) -> None:
-        self._generation.branches.begin_branch(functools.partial(self._pass_by, model))
+        self._generation.branches.begin_branch(functools.partial(self._skip_branch, model))
         self.__wrapped__.prepare_models(model)
 
     def cleanup_models(self, model: nn.Module) -> None:
         self.__wrapped__.cleanup_models(model)
-        self._generation.branches.pass_others(functools.partial(self._pass_by, model))
+        self._generation.branches.skip_others(functools.partial(self._skip_branch, model))
 
     def __call__(self, batches: list[BlockState]) -> Any:
         return self.__wrapped__(self._generation.branches.join(self.__wrapped__, batches))
 
-    def _pass_by(self, model: nn.Module) -> None:
+    def _skip_branch(self, model: nn.Module) -> None:
         self.__wrapped__.prepare_models(model)
         self.__wrapped__.cleanup_models(model)
 
@@ -156,7 +156,7 @@ def shared_interrupt(stock: property) -> property:
         own, generation = stock.__get__(pipe), current_generation.get()
         if generation is None or generation.pipe is not pipe or generation.lockstep is None:
             return own
-        is_interrupted = generation.lockstep.meet(bool(own))
+        is_interrupted = generation.lockstep.synchronize(bool(own))
         if is_interrupted:
             vars(pipe)[INTERRUPT] = True
         return is_interrupted

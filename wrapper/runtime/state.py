@@ -1,6 +1,6 @@
 """The state around a call that decides its result, and must be alike on all ranks.
 
-It is read before every call, so reading it has to be quick: settings are taken whole, but weights only by a sample.
+It is read before every call, so reading it has to be quick: a weight is read in full only when it may have changed.
 """
 
 import dataclasses
@@ -26,6 +26,7 @@ from ..compat import (
 )
 from ..distributed.agreement import Evidence
 from ..plans.foreign_code import foreign_name, replaced_forward, walk
+from .weight_sums import sums_of
 
 SAMPLE_SIZE = 8  # numbers of each weight, evenly spaced from its first to its last
 _PLAIN = frozenset({bool, int, float, str})
@@ -38,7 +39,7 @@ Settings = dict[str, object]
 
 
 class ModelState(Evidence):
-    """A model's modules, their settings, processors and hooks, and a sample of each weight."""
+    """A model's modules, their settings, processors and hooks, and a sample and the sums of each weight."""
 
     def __init__(self, model: nn.Module, shards: "ShardState | None" = None) -> None:
         self.shards = shards
@@ -50,6 +51,7 @@ class ModelState(Evidence):
                 weights[f"{path}.{name}"] = weight
         self.settings["model.config"] = settings_in(getattr(model, "config", {}))
         self.sample = WeightSample(weights)
+        self.sums = sums_of(model, weights, self.sample.samples)
 
     def difference(self, other: "ModelState") -> tuple[str, str] | None:  # type: ignore[override]
         for path in {**self.settings, **other.settings}:
@@ -64,7 +66,10 @@ class ModelState(Evidence):
             return ("changed its shards", "not") if self.shards.have_changed else ("not changed its shards", "done so")
         elif difference := self.shards.origin.difference(other.shards.origin):
             return difference
-        return self.sample.difference(other.sample)
+        if difference := self.sample.difference(other.sample):
+            return difference
+        weight = self.sample.first_unlike(self.sums, other.sums, other.sample)
+        return None if weight is None else (f"its own values in {weight}", "others")
 
 
 class WeightSample:
@@ -80,12 +85,18 @@ class WeightSample:
             return f"weights in {', '.join(self.dtypes)}", ", ".join(other.dtypes)
         if self.names != other.names:
             return f"{len(self.names)} weights", f"{len(other.names)}, or others"
+        if (name := self.first_unlike(self.samples, other.samples, other)) is None:
+            return None
+        ours, theirs = (each.samples[self.names.index(name)] for each in (self, other))
+        column = np.abs(ours - theirs).argmax()
+        return f"{ours[column]:.6g} in {name}", f"{theirs[column]:.6g}"
+
+    def first_unlike(self, ours: np.ndarray, theirs: np.ndarray, other: "WeightSample") -> str | None:
+        """The name of a weight whose rows of these differ by more than its rounding."""
         # Fusing a LoRA on different cards may round differently. NaN, for what a rank cannot read, compares as equal.
-        allowed = np.maximum(self.tolerances, other.tolerances) * np.abs(self.samples).max(1, initial=0)
-        for index in np.flatnonzero(np.abs(self.samples - other.samples).max(1, initial=0) > allowed):
-            column = np.abs(self.samples[index] - other.samples[index]).argmax()
-            return f"{self.samples[index, column]:.6g} in {self.names[index]}", f"{other.samples[index, column]:.6g}"
-        return None
+        allowed = np.maximum(self.tolerances, other.tolerances) * np.abs(ours).max(1, initial=0)
+        unlike = np.flatnonzero(np.abs(ours - theirs).max(1, initial=0) > allowed)
+        return self.names[unlike[0]] if len(unlike) else None
 
 
 class ShardState(NamedTuple):

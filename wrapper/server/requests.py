@@ -14,18 +14,18 @@ from .uploads import Uploads
 
 if TYPE_CHECKING:
     from ..engine.calls import Call
-    from ..engine.outline import Outline
+    from ..engine.pipeline_spec import PipelineSpec
 
 _LONGEST_SEQUENCE = 2048
 
 
 def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
-    outline = service.engine.outline
-    if isinstance(fields, VideoFields) != outline.makes_video:
-        made, route = ("videos", "/v1/videos") if outline.makes_video else ("pictures", "/v1/images/generations")
+    spec = service.engine.spec
+    if isinstance(fields, VideoFields) != spec.makes_video:
+        made, route = ("videos", "/v1/videos") if spec.makes_video else ("pictures", "/v1/images/generations")
         raise invalid(f"This model makes {made}. Use {route}.")
     if isinstance(fields, ImageFields) and fields.background == "transparent":
-        _check_transparency(fields, outline)
+        _check_transparency(fields, spec)
     uploads = Uploads(fields.files(), service.config)
     first_seed = next(seed for seed in (fields.seed, service.seed, secrets.randbelow(2**31)) if seed is not None)
     try:
@@ -43,28 +43,28 @@ def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
 
 def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
     """The numbers among the flags are the engine's defaults, so that a pipeline which lacks one can do without."""
-    flags, outline = service.flags.settings, service.engine.outline
-    own: dict[str, Any] = {name: getattr(fields, name, None) for name in NUMBERS} | _size(fields, outline)
-    if outline.makes_video and not (own["height"] or own["width"]):  # Many video models are good at only a few sizes.
+    flags, spec = service.flags.settings, service.engine.spec
+    own: dict[str, Any] = {name: getattr(fields, name, None) for name in NUMBERS} | _size(fields, spec)
+    if spec.makes_video and not (own["height"] or own["width"]):  # Many video models are good at only a few sizes.
         own |= {"height": flags.height, "width": flags.width}
     if isinstance(fields, VideoFields) and fields.seconds and not own["num_frames"]:
-        stride, rate = outline.frames_per_token, service.engine.call_for(replace(flags, fps=own["fps"])).fps
+        stride, rate = spec.frames_per_token, service.engine.call_for(replace(flags, fps=own["fps"])).fps
         own["num_frames"] = 1 + stride * round(fields.seconds * rate / stride)  # One frame, and then whole tokens.
     own["inputs"] = {**flags.inputs, **uploads.inputs}
-    if uploads.clear_part and "mask_image" not in own["inputs"] and not (outline.makes_video or outline.has_alpha):
+    if uploads.clear_part and "mask_image" not in own["inputs"] and not (spec.makes_video or spec.has_alpha):
         own["inputs"]["mask_image"] = (uploads.clear_part,)
-        if "mask_image" not in (defaults := outline.defaults(own["inputs"])):
+        if "mask_image" not in (defaults := spec.defaults(own["inputs"])):
             message = "The picture's transparent part asks for only that to be redrawn, which this model cannot do."
             raise invalid(f"{message} Send it with a background.", "image")
         if "strength" in defaults and own["strength"] is None:  # Nothing is there that a part of could be kept.
             own["strength"] = 1.0
     if uploads.inputs and (own["height"] or own["width"]):
-        own["resize_input_images"] = flags.resize_input_images or _is_cropped(outline, own["inputs"])
+        own["resize_input_images"] = flags.resize_input_images or _is_cropped(spec, own["inputs"])
     own["truncate_prompts"] = fields.truncate_prompts or flags.truncate_prompts or bool(flags.max_sequence_length)
     return replace(flags, **own, **_loras(fields, service.config))
 
 
-def _size(fields: Fields, outline: "Outline") -> dict[str, int | None]:
+def _size(fields: Fields, spec: "PipelineSpec") -> dict[str, int | None]:
     sides = {"width": fields.width, "height": fields.height}
     if fields.size != "auto":
         sides = {name: sides[name] or int(side) for name, side in zip(sides, fields.size.split("x"), strict=True)}
@@ -75,7 +75,7 @@ def _size(fields: Fields, outline: "Outline") -> dict[str, int | None]:
             NUMBERS[name].read(str(length))
         except ValueError as error:
             raise invalid(f"`{name}` {error}.", name) from None
-        if rest := length % (unit := outline.token_side):
+        if rest := length % (unit := spec.token_side):
             nearest = " or ".join(str(side) for side in (length - rest, length - rest + unit) if side)
             raise invalid(
                 f"This model's sizes are multiples of {unit}. For a {name} of {length}, ask for {nearest}.", "size"
@@ -99,14 +99,14 @@ def _loras(fields: Fields, config: ServerConfig) -> dict[str, Any]:
     return {"lora": tuple(lora for lora, _ in each), "lora_scale": tuple(scale for _, scale in each if has_scales)}
 
 
-def _is_cropped(outline: "Outline", inputs: dict[str, Any]) -> bool:
+def _is_cropped(spec: "PipelineSpec", inputs: dict[str, Any]) -> bool:
     """An edit model takes pictures of any shape. Others would stretch theirs to the size, or take the size from it."""
-    defaults = outline.defaults(inputs)
-    return outline.makes_video or "strength" in defaults or "height" not in defaults
+    defaults = spec.defaults(inputs)
+    return spec.makes_video or "strength" in defaults or "height" not in defaults
 
 
-def _check_transparency(fields: ImageFields, outline: "Outline") -> None:
-    if not outline.has_alpha:
+def _check_transparency(fields: ImageFields, spec: "PipelineSpec") -> None:
+    if not spec.has_alpha:
         raise invalid("This model makes only opaque pictures. Ask for the `background` opaque or auto.", "background")
     if fields.output_format == "jpeg":
         raise invalid("A JPEG has no transparency. Ask for the `output_format` png or webp.", "output_format")

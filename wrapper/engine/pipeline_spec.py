@@ -32,7 +32,7 @@ _VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
 _USUAL_SIDE = 1024
 
 
-class Outline:
+class PipelineSpec:
     """`shell` is a pipeline with its denoisers and VAE on the meta device, and with no other model."""
 
     def __init__(self, config: EngineConfig) -> None:

@@ -17,7 +17,7 @@ from .foreign_sites import ForeignSites
 from .forward import Forward, Weights
 from .generation import Generation, current_generation
 from .hooks import Call
-from .planned import PlannedForward
+from .planned_forward import PlannedForward
 from .proof import needs_proof
 from .state import ModelState, ambient_settings
 
@@ -119,7 +119,7 @@ class ParallelModel(PlannedForward):
         if mesh.cpu_group is not None:
             values = {
                 "model": type(self.model).__name__,
-                "exchange": mesh.whole.exchange,
+                "exchange": mesh.replica_grid.exchange,
                 "torch's settings": ambient_settings(),
                 "its state": self.state(),
             }

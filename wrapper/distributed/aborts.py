@@ -1,4 +1,4 @@
-"""Cutting process groups, so that every wait in them ends.
+"""Aborting process groups, so that every wait in them ends.
 
 gloo forgets a message that is on the wire when its connection closes, and its thread then waits out the group's whole
 timeout. So we neither wait for that thread without looking up, nor destroy its group, which would join it.
@@ -15,15 +15,15 @@ import torch.distributed as dist
 
 _LOOK_UP_EVERY = timedelta(seconds=0.25)
 
-_cut_gloo_groups: list[dist.ProcessGroup] = []
+_aborted_gloo_groups: list[dist.ProcessGroup] = []
 
 
-def cut_groups(groups: Sequence[dist.ProcessGroup], backends: Sequence[str]) -> None:
+def abort_groups(groups: Sequence[dist.ProcessGroup], backends: Sequence[str]) -> None:
     """gloo's first, which cannot block. Then all others at once, since one's abort may wait for another's."""
     others = [group for group, backend in zip(groups, backends, strict=True) if backend != "gloo"]
     for group in groups:
         if group not in others:
-            _cut_gloo(group)
+            _abort_gloo(group)
     aborts = [threading.Thread(target=group.abort) for group in others]
     for thread in aborts:
         thread.start()
@@ -32,7 +32,7 @@ def cut_groups(groups: Sequence[dist.ProcessGroup], backends: Sequence[str]) -> 
 
 
 def wait_on_host(work: dist.Work, group: dist.ProcessGroup) -> None:
-    """`work.wait()` for tensors on the CPU, which also ends if `group` is cut."""
+    """`work.wait()` for tensors on the CPU, which also ends if `group` is aborted."""
     while True:
         try:
             work.wait(_LOOK_UP_EVERY)
@@ -40,13 +40,13 @@ def wait_on_host(work: dist.Work, group: dist.ProcessGroup) -> None:
         except RuntimeError:
             if work.is_completed():
                 break
-        if group in _cut_gloo_groups:
+        if group in _aborted_gloo_groups:
             raise dist.DistError("The process groups were closed.")
     work.wait()  # It raises the work's own error, unless the work was done just as the time ran out.
 
 
-def _cut_gloo(group: dist.ProcessGroup) -> None:
-    _cut_gloo_groups.append(group)
+def _abort_gloo(group: dist.ProcessGroup) -> None:
+    _aborted_gloo_groups.append(group)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))  # Python empties the list when it ends.
     # gloo cannot abort, but closes all of a group's connections when a wait times out.
     for peer in set(range(group.size())) - {group.rank()}:

@@ -21,8 +21,8 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 
+from ..distributed.aborts import wait_on_host
 from ..distributed.cards import own_device
-from ..distributed.cuts import wait_on_host
 from ..distributed.mesh import current_mesh
 from ..errors import StateError, UnsupportedError, UsageError
 from ..runtime.hooks import Call, around, attached
@@ -147,7 +147,7 @@ class Shards:
             yield
         self._drop_prefetch()
 
-    def pass_by(self, block: nn.Module) -> None:
+    def skip_block(self, block: nn.Module) -> None:
         self._run(block, lambda: None)
 
     @torch.no_grad()
