@@ -8,7 +8,6 @@ import pickle
 import socket
 import struct
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from multiprocessing.reduction import recv_handle, send_handle
@@ -24,7 +23,6 @@ Parts = Sequence[Any]  # a pickle, and the large buffers that it refers to
 LOST = (OSError, EOFError)  # what a channel raises when its other end has gone
 _PIECE_BYTES = 1 << 20  # On one machine, a message of more than this goes through shared memory.
 _ALIGNMENT = 64
-_WRITERS = 4
 
 
 class Kind(enum.IntEnum):
@@ -86,22 +84,17 @@ class Channel:
 
     def _share(self, parts: Parts, offsets: list[int]) -> None:
         """A memfd needs no room in /dev/shm, and goes with its last holder, however that ends."""
-        step = 32 * _PIECE_BYTES
-        pieces = [
-            (part[start : start + step], offset + start)
-            for part, offset in zip(parts, offsets, strict=False)
-            for start in range(0, len(part), step)
-        ]
-        with open(os.memfd_create("dit-wrapper"), "r+b") as file, ThreadPoolExecutor(_WRITERS) as threads:
+        with open(os.memfd_create("dit-wrapper"), "r+b") as file:
             file.truncate(offsets[-1])
-            memory = _mapped(file.fileno(), offsets[-1], shared=True)
-            # One core cannot fill the memory's bandwidth.
-            list(threads.map(lambda piece: np.copyto(memory[piece[1] :][: len(piece[0])], piece[0]), pieces))
+            for part, offset in zip(parts, offsets, strict=False):
+                file.seek(offset)
+                file.write(part)  # A mapping would fault on each page, and have it zeroed first.
+            file.flush()
             send_handle(self._connection, file.fileno(), 0)
 
     def _map(self, sizes: list[int], offsets: list[int]) -> Parts:
         with open(recv_handle(self._connection), "rb") as file:
-            memory = _mapped(file.fileno(), offsets[-1], shared=False)
+            memory = _mapped(file.fileno(), offsets[-1])
         return [memory[offset : offset + size].data for offset, size in zip(offsets, sizes, strict=False)]
 
 
@@ -110,9 +103,9 @@ def _offsets(sizes: list[int]) -> list[int]:
     return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
 
 
-def _mapped(descriptor: int, size: int, shared: bool) -> np.ndarray:
+def _mapped(descriptor: int, size: int) -> np.ndarray:
     """Python's own mmap would hold a descriptor for as long as the caller keeps the result."""
-    return torch.from_file(f"/proc/self/fd/{descriptor}", shared, size, dtype=torch.uint8, device="cpu").numpy()
+    return torch.from_file(f"/proc/self/fd/{descriptor}", False, size, dtype=torch.uint8, device="cpu").numpy()
 
 
 def pack(value: object, *, copy: bool = False) -> Parts:
