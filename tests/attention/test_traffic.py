@@ -10,7 +10,7 @@ from diffusers import attention_backend
 import wrapper
 from harness.tensors import distance, noise
 from harness.traffic import TRANSFER, Traffic
-from tests.parity import TOLERANCE, build, call, error_of, result_of
+from tests.parity import TOLERANCE, build, call, error_of, insisting_on, result_of
 from tests.tiny.qwen import embeddings
 from wrapper import reports
 from wrapper.attention import kernels
@@ -130,7 +130,6 @@ def test_the_users_backend_is_the_local_kernel_unless_it_would_lose_a_mask(ranks
 
 @pytest.mark.parametrize("layout", ["R2"])
 def test_a_slow_link_does_not_swap_the_users_backend(ranks, layout):
-    ranks.exchange = None
     for native, own, wrapped in ranks.run(layout, _on_a_slow_link):
         assert (native, own) == (set(), {"_native_flash"}) and wrapped < TOLERANCE
 
@@ -141,6 +140,7 @@ def _on_a_slow_link():
         pipe.transformer.set_attention_backend(backend)
         choose_schedule.cache_clear()
         with (
+            insisting_on(None),
             patch.object(Link, "best_exchange", return_value="overlapped"),
             patch.object(kernels, "dispatch_attention_fn", wraps=kernels.dispatch_attention_fn) as dispatch,
         ):

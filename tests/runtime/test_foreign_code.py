@@ -318,3 +318,16 @@ def _with_features():
         list(map(distance, results(wrapper.parallelize, cache), results(cache))),
         list(map(distance, results(wrapper.parallelize, wrapper.shard_weights), results())),
     )
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_in_a_parallel_vae(ranks, layout):
+    assert max(ranks.run(layout, _in_the_vae)) < TOLERANCE
+
+
+def _in_the_vae():
+    def picture(pipe):
+        mixing_hook(pipe.vae.decoder.conv_in, [])
+        return result_of("flux", pipe, output_type="pt")
+
+    return distance(picture(wrapper.parallelize_vae(wrapper.parallelize(build("flux")))), picture(build("flux")))
