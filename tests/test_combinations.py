@@ -30,7 +30,8 @@ def draw(seed):
     options = ["lora", "shard_weights"] + ["parallelize_vae"] * (name != "cogvideox")
     steps = ["parallelize", *(option for option in options if chance.random() < 0.6), *([cache] if cache else [])]
     chance.shuffle(steps)
-    changes = {"grid": (chance.randint(3, 7), chance.randint(2, 5)), "num_inference_steps": 4, "output_type": "pt"}
+    rows = chance.randint(3, 7) + 5 * (name == "sdxl")  # A UNet with too few for its bands runs whole.
+    changes = {"grid": (rows, chance.randint(2, 5)), "num_inference_steps": 4, "output_type": "pt"}
     if chance.random() < 0.4:
         changes |= UNGUIDED.get(name.partition("-")[0], {"guidance_scale": 1.0})
     return name, steps, changes

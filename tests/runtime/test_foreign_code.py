@@ -331,3 +331,8 @@ def _in_the_vae():
         return result_of("flux", pipe, output_type="pt")
 
     return distance(picture(wrapper.parallelize_vae(wrapper.parallelize(build("flux")))), picture(build("flux")))
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_replaced_layer_that_takes_no_tensor(ranks, layout):
+    assert_exact(ranks.run(layout, _compare_with_code, "qwen", [(mixing_forward, "pos_embed")]))

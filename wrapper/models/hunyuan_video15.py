@@ -23,6 +23,7 @@ PLAN = Plan(
     attention={"transformer_blocks.*.attn": _attend, "context_embedder.**.attn": LOCAL},
     blocks={"transformer_blocks.*": Blocks(("video",), returns=("hidden_states", "encoder_hidden_states"))},
     pipelines=("diffusers.pipelines.hunyuan_video1_5", "diffusers.modular_pipelines.hunyuan_video1_5"),
+    gathers_for_layers=False,  # Its masked text tokens hold other values than on one rank.
 )
 
 offer_plan(HunyuanVideo15Transformer3DModel, PLAN)

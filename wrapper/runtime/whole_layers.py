@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..attention.redirect import receiver
 from ..compat import COMPILED_CALL, call_with_hooks, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from ..distributed.cards import own_device
 from ..distributed.layout import Layout
 from ..errors import UnsupportedError
 from ..plans.foreign_code import ForeignCode
@@ -144,7 +145,7 @@ class Rehearsal(Gathering):
 
     def _run_forward(self, place: Place, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         inputs, output = self._gathered_inputs(place, args, kwargs)
-        device = next(leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        device = next((leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)), own_device())
         return tree_map_only(Tensor, lambda meta: inputs.split_like(torch.zeros_like(meta, device=device)), output)
 
     def _run_hooks(self, place: Place, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
