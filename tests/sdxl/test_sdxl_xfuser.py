@@ -1,6 +1,9 @@
+from unittest.mock import patch
+
 import diffusers
 import pytest
 import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from peft import LoraConfig
 
 import wrapper
@@ -11,6 +14,7 @@ from tests.layouts import LAYOUTS, some_of
 from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, outcome, parity, stock_call
 from tests.tiny import unets
 from tests.tiny.parts import WIDTH, picture
+from wrapper.attention import kernels
 from wrapper.sdxl.sdxl_xfuser import parallelize_unet
 
 TALL = {"grid": (24, 2)}  # 48 latent rows, which every rank count here divides at every level
@@ -249,3 +253,27 @@ def _other_unets():
         compare("sd", adapted[0], parallelize_unet(adapted[1]), **TALL, **image),
         compare("sd", upscaler[0], parallelize_unet(upscaler[1]), **TALL),
     ]
+
+
+@wrapper.tokenwise
+class WithABackend:
+    """A UNet's stock processors call torch, whatever backend is set."""
+
+    def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
+        context = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        tensors = (attn.to_q(hidden_states), attn.to_k(context), attn.to_v(context))
+        heads = (tensor.unflatten(-1, (attn.heads, -1)) for tensor in tensors)
+        return attn.to_out[0](dispatch_attention_fn(*heads, backend="_native_math").flatten(2))
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_bands_keep_the_users_backend(ranks, layout):
+    assert_exact(ranks.run(layout, _with_a_backend), layout)
+
+
+def _with_a_backend():
+    stock, pipe = build("sdxl"), build("sdxl")
+    for each in (stock, pipe):
+        each.unet.set_attn_processor(WithABackend())
+    with patch.object(kernels, "attend_partly", side_effect=AssertionError("torch's kernels ran")):
+        return [compare("sdxl", stock, wrapper.parallelize(pipe), **TALL)]

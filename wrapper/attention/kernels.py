@@ -41,10 +41,10 @@ def is_native(backend: str) -> bool:
     return resolve(backend) == "native"
 
 
-def note_if_unused(backend: str, user: str) -> None:
-    """For callers of `attend_partly`, which always runs torch's own kernels."""
+def note_if_unused(backend: str) -> None:
+    """For overlapped Ring, whose `attend_partly` always runs torch's own kernels."""
     if not is_native(backend) and not torch.compiler.is_dynamo_compiling():
-        note_fallback(f"{user} needs the log-sum-exp, so it uses torch's kernels and not {resolve(backend)}.")
+        note_fallback(f"Overlapped Ring needs the log-sum-exp, so it uses torch's kernels and not {resolve(backend)}.")
 
 
 def attend_partly(

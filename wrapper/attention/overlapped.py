@@ -40,7 +40,7 @@ class OverlappedAttention:
             mask = schedule.mask_order.join(mask)
         query, key = self._encode("q", query), self._encode("k", self._owned(key))
         if len(schedule.ring_steps) > 1:
-            kernels.note_if_unused(backend, "Overlapped Ring")
+            kernels.note_if_unused(backend)
 
         flights = []
         for round_ in schedule.rounds:

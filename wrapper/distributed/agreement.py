@@ -154,12 +154,14 @@ def projection_of(tensor: Tensor) -> Tensor:
     """A few numbers in fp32, on the tensor's device, that are about as far from another's as the tensors are."""
     rows = tensor.new_zeros(-(-tensor.numel() // _SKETCH_SIZE), _SKETCH_SIZE, dtype=torch.float32)
     rows.view(-1)[: tensor.numel()].view(tensor.shape).copy_(tensor)
-    return rows.nan_to_num_(1.0, 2.0, -2.0).mul_(_sketch_weights(len(rows)).to(rows.device)).sum(0)
+    return rows.nan_to_num_(1.0, 2.0, -2.0).mul_(_sketch_weights(len(rows), rows.device)).sum(0)
 
 
 @functools.lru_cache(16)
-def _sketch_weights(rows: int) -> Tensor:
-    return torch.randn(rows, 1, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+def _sketch_weights(rows: int, device: torch.device) -> Tensor:
+    """They stay on the device, because a copy from the host would wait for the card."""
+    weights = torch.randn(rows, 1, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    return weights.to(device)
 
 
 def _hash(data: bytes) -> str:

@@ -12,7 +12,7 @@ from ..distributed.mesh import Mesh
 from ..errors import UnsupportedError
 from ..plans.foreign_code import ForeignCode
 from ..plans.language import Plan
-from .planned_forward import PlannedForward
+from .planned_forward import planned_forward_of
 
 _REMEDY = "A hook may look on one rank, but it must make the same changes on every rank of a replica."
 
@@ -43,12 +43,12 @@ class ForeignSites:
     def agree(self) -> None:
         """All ranks search their models, and each takes over what any has found."""
         self._hooks_then = hooks_registered()
-        own = [(self._search(model), len(_forward_of(model).recorded)) for model in self._divided]
+        own = [(self._search(model), len(planned_forward_of(model).recorded)) for model in self._divided]
         each_ranks = check_agreement({"the divided models": len(own)}, self._mesh, "", own)
         for model, found in zip(self._divided, zip(*each_ranks, strict=True), strict=True):
             self.agreed[model] = self.agreed[model].joined(*(code for code, _ in found))
             if len({recorded for _, recorded in found}) > 1:  # A fault has ended a forward on some ranks only.
-                _forward_of(model).recorded.clear()
+                planned_forward_of(model).recorded.clear()
 
     def agree_again(self) -> None:
         before = dict(self.agreed)
@@ -88,13 +88,7 @@ class ForeignSites:
 
     def _search(self, model: nn.Module) -> ForeignCode:
         self._scanned[model] = self._state_of(model)
-        return _forward_of(model).foreign_code(self._divided[model])
+        return planned_forward_of(model).foreign_code(self._divided[model])
 
     def _state_of(self, model: nn.Module) -> object:
-        return hooks_registered(), _forward_of(model).bindings_made
-
-
-def _forward_of(model: nn.Module) -> PlannedForward:
-    forward = PlannedForward.of(model)
-    assert forward is not None
-    return forward
+        return hooks_registered(), planned_forward_of(model).bindings_made

@@ -19,7 +19,7 @@ from .binding import Binding
 from .generation import Generation
 from .guidance import Assignment
 from .hooks import attached
-from .planned_forward import PlannedForward
+from .planned_forward import planned_forward_of
 from .proof import check_against_whole
 from .state import ShardState
 from .whole_layers import Gathering, Recording, Rehearsal, WholeCalls
@@ -111,7 +111,7 @@ class Forward:
         elif self._foreign:
             self._note(str(self._foreign), output)
         if isinstance(self._sites, Recording):
-            foreign_code.keep(self._planned.recorded, self._key, self._sites, output)
+            foreign_code.keep(planned_forward_of(self.model).recorded, self._key, self._sites, output)
         if self._whole_output is not None:
             check_against_whole(self.model, output, self._whole_output, self.generation.mesh)
         return output if self.assignment.finish is None else self.assignment.finish(output)
@@ -143,7 +143,7 @@ class Forward:
         self._key = foreign_code.key_of(foreign, self.arguments, self.assignment.grid.ranks.size)
         reason, recorded = (
             foreign_code.why_always_whole(foreign, binding, self.arguments),
-            self._planned.recorded.get(self._key),
+            planned_forward_of(self.model).recorded.get(self._key),
         )
         # A cache cannot take over a whole step's values in a divided one.
         began_whole = has_cache and history is not None and history.values.setdefault(Recording, recorded is None)
@@ -175,19 +175,13 @@ class Forward:
                 hooks.enter_context(self.weights.fetching(self.model))
             self._divide(hooks, binding, arguments, layout, sites)
             args, kwargs = unbind(arguments, self.positional)
-            return self._planned.__wrapped__(*args, **kwargs)
+            return planned_forward_of(self.model).__wrapped__(*args, **kwargs)
 
     def _run_whole(self) -> None:
         self.assignment = replace(self.assignment, grid=ALONE.replica_grid)
 
     def _note(self, path: str, value: Any) -> None:
         self.generation.foreign.note(f"{type(self.model).__name__} at {path}", value)
-
-    @property
-    def _planned(self) -> PlannedForward:
-        planned = PlannedForward.of(self.model)
-        assert planned is not None
-        return planned
 
     def _report_segments(self) -> None:
         name, ranks = type(self.model).__name__, self.layout.grid.ranks

@@ -46,3 +46,10 @@ class PlannedForward(Replacement):
 
     def _forget(self) -> None:
         self._binding, self.bindings_made, self.recorded = None, 0, {}
+
+
+def planned_forward_of(model: nn.Module) -> PlannedForward:
+    """For a model that is known to be wrapped."""
+    forward = PlannedForward.of(model)
+    assert forward is not None
+    return forward

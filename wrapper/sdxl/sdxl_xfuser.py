@@ -73,15 +73,16 @@ def _attend(call: AttentionCall) -> Tensor:
         )
     query, key, value = as_autocast_would(call.query, call.key, call.value)
     lengths = bands.tokens(key.shape[1])
+
+    def gathered(item: Tensor) -> Tensor:
+        return all_gather(item.transpose(0, 1), lengths, bands.ranks).transpose(0, 1)
+
     if function_modes():
         note_modes()
-        query, key, value = (
-            all_gather(item.transpose(0, 1), lengths, bands.ranks).transpose(0, 1) for item in (query, key, value)
-        )
-        return kernels.attend(query, key, value, None, call.scale, call.backend).split(lengths, 1)[bands.ranks.rank]
+        output = kernels.attend(gathered(query), gathered(key), gathered(value), None, call.scale, call.backend)
+        return output.split(lengths, 1)[bands.ranks.rank]
     if not kernels.is_native(call.backend):  # Merging needs the log-sum-exp, which only torch's kernels give.
-        key, value = (all_gather(item.transpose(0, 1), lengths, bands.ranks).transpose(0, 1) for item in (key, value))
-        return kernels.attend(query, key, value, None, call.scale, call.backend)
+        return kernels.attend(query, gathered(key), gathered(value), None, call.scale, call.backend)
     arriving = [exchange.from_others(tensor.transpose(0, 1), lengths)[0] for tensor in (key, value)]  # tokens first
     own = kernels.attend_partly(query, key, value, None, call.scale)
     key, value = (transfer.wait().transpose(0, 1) for transfer in arriving)
