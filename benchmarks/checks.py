@@ -17,16 +17,16 @@ import wrapper
 from benchmarks import host, saved, work
 from harness.ranks import Ranks
 from harness.tensors import noise
-from wrapper.runtime import call
-from wrapper.runtime.foreign_sites import ForeignSites
-from wrapper.runtime.lockstep import Lockstep
-from wrapper.runtime.proxies import CallbackProxy
+from wrapper.runtime.events import Listener
+from wrapper.wrapping import call
+from wrapper.wrapping.proxies import CallbackProxy
 
 STEPS = 28
+_LISTENERS = (call.CallbackCheck, call.ForeignSites, call.ForeignResultsCheck, call.LoopCheck, call.ModelsCheck)
+_EVENTS = [name for name in vars(Listener) if not name.startswith(("_", "around"))]
 _CHECKS = {
-    call: ("_agree", "share_random_state", "_model_states", "check_agreement"),
-    Lockstep: ("synchronize", "synchronize_after_callbacks", "before_forward", "before_scheduler_step", "finish"),
-    ForeignSites: ("agree", "of", "compare"),
+    call: ("compare_pipeline_call", "share_random_state"),
+    **{kind: ["__init__", *(name for name in _EVENTS if name in vars(kind))] for kind in _LISTENERS},
     CallbackProxy: ("__call__",),
 }
 
@@ -77,12 +77,16 @@ def milliseconds(rounds=7):
 
     def one_call(callback):
         stopwatch = _Stopwatch()
-        with stopwatch.on(_CHECKS), _idle(FluxTransformerBlock), _idle(FluxSingleTransformerBlock):
+        with stopwatch.on(_CHECKS):
             pipe(**text, num_inference_steps=STEPS, output_type="latent", callback_on_step_end=callback)
         return 1000 * stopwatch.seconds
 
     callbacks = {"no callback": None, "a callback in each step": lambda pipe, step, timestep, tensors: tensors}
-    return {name: statistics.median(one_call(item) for _ in range(rounds)) for name, item in callbacks.items()}
+    with _idle(FluxTransformerBlock), _idle(FluxSingleTransformerBlock):
+        first = {"the first call": one_call(None)}
+        return first | {
+            name: statistics.median(one_call(item) for _ in range(rounds)) for name, item in callbacks.items()
+        }
 
 
 def main():

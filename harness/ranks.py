@@ -91,14 +91,14 @@ class Ranks:
         self.references = tempfile.TemporaryDirectory()
         self.workers = []
         self.layout = None
-        self.exchange = None  # the schedule that `run` insists on
+        self.exchange = None  # the schedule that `run` insists on, or None for the link's choice
 
     def run(self, layout, function, *args, **kwargs):
         """Each rank's result of `function`, in the given layout."""
         if layout != self.layout:
             self.run_uninitialised(world_size(layout), _initialize, layout)
             self.layout = layout
-        return self._run(world_size(layout), function, args, kwargs, self.exchange)
+        return self._run(world_size(layout), function, args, kwargs, [self.exchange])
 
     def run_uninitialised(self, count, function, *args, **kwargs):
         """The same on `count` ranks that have torchrun's variables, and no process group yet."""
@@ -121,10 +121,10 @@ class Ranks:
             process.kill()
         self.workers, self.layout = [], None
 
-    def _run(self, count, function, args, kwargs, exchange=None):
+    def _run(self, count, function, args, kwargs, exchanges=()):
         connections = [connection for _, connection in self.workers[:count]]
         for connection in connections:
-            connection.send((function, args, kwargs, exchange))
+            connection.send((function, args, kwargs, exchanges))
         results, failures = {}, []
         while waiting := [connection for connection in connections if connection not in results]:
             ready = wait(waiting, 5 if failures else self.longest_job_seconds)
@@ -164,8 +164,8 @@ def _serve(connection, rank, references):
             job = connection.recv()
             if job is None:
                 return _reset(1, 0)
-            function, args, kwargs, exchange = job
-            if exchange is not None:
+            function, args, kwargs, exchanges = job
+            for exchange in exchanges:  # None where there is no mesh yet.
                 choose_exchange(exchange)
             # Many ranks reach few lines that two do not, so they are traced only on the second, once for each function.
             count = int(os.environ.get("WORLD_SIZE", 1))

@@ -2,11 +2,11 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import zlib
 
 import pytest
 
 from harness.ranks import Ranks
+from tests.layouts import OVERLAPPED
 from wrapper.costs import EXCHANGES
 
 pytest.register_assert_rewrite("tests.family")
@@ -26,6 +26,7 @@ os.environ.update(
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the ranks on this machine's GPUs")
     parser.addoption("--exhaustive", action="store_true", help="run every pipeline in every layout")
+    parser.addoption("--exchange", choices=EXCHANGES, help="attention's schedule, in place of each layout's own")
 
 
 def pytest_configure(config):
@@ -51,6 +52,7 @@ def pool(pytestconfig):
 
 @pytest.fixture
 def ranks(pool, request):
-    """Left to the link, tiny shapes would nearly always be packed. So each test draws a schedule from its name."""
-    pool.exchange = EXCHANGES[zlib.crc32(request.node.name.encode()) % 2]
+    """Left to the link, tiny shapes would nearly always be packed. A test may set another schedule for itself."""
+    layout = getattr(request.node, "callspec", None) and request.node.callspec.params.get("layout")
+    pool.exchange = request.config.getoption("--exchange") or ("overlapped" if layout in OVERLAPPED else "packed")
     return pool

@@ -3,6 +3,7 @@
 import pytest
 
 LAYOUTS = ["U2", "U3", "R2", "R3", "U2xR2", "C2", "C2xU2", "D2xU2"]
+OVERLAPPED = {"U2", "R2", "U2xR2", "C2xU2"}  # The others are packed, unless a test says which it needs.
 
 
 def some_of(layouts, usual, *more):

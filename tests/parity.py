@@ -87,7 +87,7 @@ def compare(name, stock, wrapped, **changes):
 def parity(name, calls=({},), wrap=None, exchanges=(), **settings):
     """Compare a wrapped pipeline with the stock one over `calls`, each of which changes the case's arguments.
 
-    Each call is made under each of `exchanges`, or else under the schedule that the test has drawn.
+    Each call is made under each of `exchanges`, or else under the schedule of the test's layout.
     """
     pipe = build(name, **settings)
     stock_calls = [stock_call(name, settings or None, **changes) for changes in calls]

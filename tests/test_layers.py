@@ -1,6 +1,8 @@
 """Each part of the package imports only parts that come before it, or that share its line."""
 
 import ast
+import graphlib
+from collections import defaultdict
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "wrapper"
@@ -10,6 +12,8 @@ LAYERS = [
     "attention",
     "plans",
     "runtime spatial",
+    "consistency",
+    "wrapping",
     "cache memory",
     "flux qwen wan zimage cogvideox mochi sdxl models families",
     "checker",
@@ -31,7 +35,8 @@ def imports():
             if isinstance(node, ast.Import):
                 yield from ((file, place[0], alias.name, False) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                names = [node.module] if node.module else [alias.name for alias in node.names]
+                names = [".".join(filter(None, [node.module, alias.name])) for alias in node.names]
+                names += [node.module] if node.module else []
                 for name in names:
                     yield (
                         file,
@@ -52,3 +57,12 @@ def test_no_part_imports_one_above_it():
 
 def test_only_the_command_knows_argparse():
     assert {part for _, part, name, _ in imports() if name == "argparse"} == {"cli"}
+
+
+def test_no_file_imports_itself_by_way_of_others():
+    needs = defaultdict(set)
+    for file, _, name, is_ours in imports():
+        if is_ours:
+            needs[".".join(file.relative_to(PACKAGE).with_suffix("").parts)].add(name)
+    order = list(graphlib.TopologicalSorter(needs).static_order())
+    assert order.index("runtime.forward") < order.index("runtime.generation")

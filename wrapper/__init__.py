@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from .plans.registry import register_plan
     from .pool.pool import Pool
     from .results.videos import save_video
-    from .runtime.description import describe
-    from .runtime.division import disable_fp8_transfers, enable_fp8_transfers
-    from .runtime.pipeline import restore
+    from .wrapping.description import describe
+    from .wrapping.fp8 import disable_fp8_transfers, enable_fp8_transfers
+    from .wrapping.pipeline import restore
 
 __all__ = [
     "LOCAL", "ArgumentTypeError", "Attend", "Batched", "BlockPrune", "Blocks", "CheckpointError", "DBCache",
@@ -49,7 +49,7 @@ __all__ = [
 # `families` find the plans registered.
 _HOMES = (
     "errors", "degrees", "cache.settings", "pool.pool", "distributed.world", "plans.language", "plans.foreign_code",
-    "families", "plans.registry", "runtime.pipeline", "runtime.division", "runtime.description", "cache.feature",
+    "families", "plans.registry", "wrapping.pipeline", "wrapping.fp8", "wrapping.description", "cache.feature",
     "memory.vae", "memory.sharding", "memory.loading", "checker.check", "results.videos",
 )  # fmt: skip
 

@@ -51,11 +51,14 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def saved_tensors_of(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    """The module's own part of a state dictionary, without the hooks and copies of `state_dict()`."""
-    tensors = module._parameters | module._buffers if module._buffers else module._parameters
-    unsaved = module._non_persistent_buffers_set
-    return [(name, tensor) for name, tensor in tensors.items() if tensor is not None and name not in unsaved]
+def tensor_dictionaries(module: nn.Module) -> list[tuple[dict[str, Any], set[str]]]:
+    """The module's own parameters and buffers, each with the names that a state dictionary leaves out."""
+    return [(tensors, module._non_persistent_buffers_set) for tensors in (module._parameters, module._buffers)]
+
+
+def has_tuned_kernels() -> bool:
+    """Whether this process may have picked kernels for its card by timing them, as another may have picked others."""
+    return torch.backends.cudnn.benchmark or bool(torch._dynamo.utils.counters["inductor"])
 
 
 def version_of(tensor: Tensor) -> int:

@@ -8,8 +8,8 @@ from .compat import uncompiled
 from .errors import ArgumentTypeError
 from .plans.language import Plan
 from .plans.registry import check_pipelines_exist, import_models
-from .runtime.division import divide, divide_model
-from .runtime.pipeline import Pipeline
+from .wrapping.division import divide, divide_model
+from .wrapping.pipeline import Pipeline
 
 __all__ = ["parallelize", "parallelize_model"]
 

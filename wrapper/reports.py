@@ -20,6 +20,11 @@ class Report:
 current_report: ContextVar[Report | None] = ContextVar("current_report", default=None)
 
 
+def note_segments(model: str, counts: dict[str, tuple[int, int]]) -> None:
+    if (report := current_report.get()) is not None:
+        report.segments[model] = counts
+
+
 def note_exchange(exchange: str, keys: int) -> None:
     if (report := current_report.get()) is not None:
         report.exchanges.add((exchange, keys))

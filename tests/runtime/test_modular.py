@@ -1,8 +1,12 @@
 """Modular pipelines, and CFG parallelism under diffusers' guiders."""
 
+import inspect
+from unittest.mock import patch
+
 import diffusers
 import pytest
 import torch
+from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.guiders.magnitude_aware_guidance import MagnitudeAwareGuidance
 from diffusers.hooks.smoothed_energy_guidance_utils import _apply_smoothed_energy_guidance_hook
 from diffusers.modular_pipelines.wan.denoise import WanLoopDenoiser
@@ -10,9 +14,11 @@ from diffusers.modular_pipelines.wan.denoise import WanLoopDenoiser
 import wrapper
 from harness import ranks as rank_process
 from harness.tensors import distance
+from tests import catalogue
 from tests.layouts import some_of
 from tests.parity import TOLERANCE, assert_exact, counting_tokens, error_of, on_device, outcome
 from tests.tiny import modular
+from wrapper.sdxl.sdxl_xfuser import CONTROLNET_PLAN
 
 
 def build(name, **replaced):
@@ -35,7 +41,7 @@ def test_parity(ranks, layout, name):
 
 # SDXL's smallest map has four rows. In the others, the text or the audio stays whole.
 SLACK = {"sdxl": 1.7, "krea2": 1.7, "hunyuan_video15": 1.7, "minimax_h3": 1.7, "cosmos": 1.7, "ltx2": 3}
-PASSES = {"flux": 1, "sdxl": 1, "minimax_h3": 1, "ltx2": 0.7}  # LTX-2 has a pair, and one or two branches more.
+PASSES = {"flux": 1, "minimax_h3": 1, "ltx2": 0.7}  # LTX-2 has a pair, and one or two branches more.
 
 
 @pytest.mark.parametrize("layout", ["U3"])
@@ -68,6 +74,35 @@ def _four_branches():
 
 def _parity(name):
     return [outcome(call(name, wrapper.parallelize(build(name))), call(name, build(name)))]
+
+
+def test_every_block_whose_branches_are_split_is_among_those_pipelines():
+    plans = filter(None, map(catalogue.plan_for, catalogue.run_models()))
+    listed = {name for plan in plans for name in plan.pipelines if "modular_pipelines" in name}
+    ran, set_state = set(), BaseGuidance.set_state
+
+    def noting(*args, **kwargs):
+        block = type(inspect.currentframe().f_back.f_locals["self"])
+        ran.add(f"{block.__call__.__module__}.{block.__call__.__qualname__.partition('.')[0]}")
+        return set_state(*args, **kwargs)
+
+    with patch.object(BaseGuidance, "set_state", noting):
+        for name in modular.PIPELINES:
+            modular.build(name)(**modular.arguments(name))
+    (left,) = listed - ran
+    assert left.endswith("StableDiffusionXLControlNetLoopDenoiser") and left not in CONTROLNET_PLAN.pipelines
+
+
+@pytest.mark.parametrize("layout", ["C2"])
+def test_a_branch_whose_keys_are_kept_is_not_split_if_it_would_change_hands(ranks, layout):
+    for wrapped, description in ranks.run(layout, _guided_at_first):
+        assert_exact([[wrapped]], layout, slack=1.7)
+        assert "keeps keys for each branch" in description
+
+
+def _guided_at_first():
+    stock, pipe = (build("qwen21", guider=diffusers.ClassifierFreeGuidance(3.0, stop=0.5)) for _ in range(2))
+    return outcome(call("qwen21", wrapper.parallelize(pipe)), call("qwen21", stock)), wrapper.describe(pipe)
 
 
 def _skipping(**settings):

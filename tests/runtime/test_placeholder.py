@@ -3,7 +3,7 @@ import torch
 
 import wrapper
 from harness.tensors import noise
-from wrapper.runtime.placeholder import Placeholders
+from wrapper.runtime.guidance.placeholder import Placeholders
 
 
 def _loop(prediction, latents):

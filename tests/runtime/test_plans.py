@@ -136,7 +136,7 @@ def _per_token_timesteps():
     args, kwargs = forward_arguments("ltx", pipe)
     kwargs["timestep"] = on_device(1000 * noise(*kwargs["hidden_states"].shape[:2]).sigmoid())
     expected = pipe.transformer(*args, **kwargs)
-    with patch("wrapper.runtime.division.registered_plan", return_value=None):  # As for a model that we do not know.
+    with patch("wrapper.wrapping.division.registered_plan", return_value=None):  # As for a model that we do not know.
         return distance(wrapper.parallelize(pipe).transformer(*args, **kwargs), expected)
 
 

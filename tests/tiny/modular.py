@@ -28,6 +28,18 @@ _ANIMA = {
         "t5_attention_mask": torch.ones(1, 7),
     }.items()
 }
+_QWEN_EDIT = {"image_latents": noise(1, 4, 1, 4, 6)}
+_QWEN21 = {
+    "image_pad_mask": torch.zeros(1, 7, dtype=torch.bool),
+    "negative_image_pad_mask": torch.zeros(1, 5, dtype=torch.bool),
+    "height": 96,
+    "width": 64,
+    "num_inference_steps": 3,
+}
+_HUNYUAN = {**more.TWO_TEXTS, "batch_size": 1, "num_frames": 9}
+_HUNYUAN_I2V = {**_HUNYUAN, "image_latents": noise(1, 32, 1, 5, 3)}
+_LTX = {**more.text(mask="attention_mask"), **_LARGER, "num_frames": 9}
+_LTX_I2V = {**_LTX, "image_latents": noise(1, 4, 1, 5, 3)}
 
 # The class of the blocks, the one of them that is taken (or all), and a call's arguments.
 PIPELINES = {
@@ -35,6 +47,8 @@ PIPELINES = {
     "wan-two-experts": ("Wan22Blocks", None, {**_TEXT, "num_frames": 5}),
     "flux": ("FluxAutoBlocks", None, {"prompt": "a cat", "max_sequence_length": 8}),
     "qwen": ("QwenImageAutoBlocks", "denoise", embeddings([7], [5])),
+    "qwen-edit": ("QwenImageEditAutoBlocks", "denoise", embeddings([7], [5]) | _QWEN_EDIT),
+    "qwen21": ("QwenImage21AutoBlocks", "denoise", embeddings([7], [5]) | _QWEN21),
     "zimage": ("ZImageAutoBlocks", None, _TEXT),
     "sdxl": ("StableDiffusionXLAutoBlocks", None, {"prompt": "a cat", "negative_prompt": "dull", "height": 128}),
     "pan2": ("PAN2Blocks", "denoise", {**_EMBEDDINGS, "num_frames": 5, "height": 160, "width": 96}),
@@ -43,8 +57,10 @@ PIPELINES = {
     "krea2": ("Krea2AutoBlocks", "denoise", more.text(2, mask="embeds_mask")),
     "sd3": ("StableDiffusion3AutoBlocks", "denoise", more.text() | more.POOLED),
     "ernie_image": ("ErnieImageAutoBlocks", "denoise", {name: list(value) for name, value in _EMBEDDINGS.items()}),
-    "hunyuan_video15": ("HunyuanVideo15AutoBlocks", "denoise", {**more.TWO_TEXTS, "batch_size": 1, "num_frames": 9}),
-    "ltx": ("LTXAutoBlocks", "denoise", {**more.text(mask="attention_mask"), **_LARGER, "num_frames": 9}),
+    "hunyuan_video15": ("HunyuanVideo15AutoBlocks", "denoise", _HUNYUAN),
+    "hunyuan_video15-i2v": ("HunyuanVideo15AutoBlocks", "denoise", _HUNYUAN_I2V),
+    "ltx-i2v": ("LTXAutoBlocks", "denoise", _LTX_I2V),
+    "ltx": ("LTXAutoBlocks", "denoise", _LTX),
     "ltx2": ("LTX2AutoBlocks", None, {**_TEXT, **_LARGER, "num_frames": 17, "output": ["latents", "audio_latents"]}),
     "minimax_h3": ("MiniMaxH3Blocks", "denoise", _H3),
     "cosmos": ("AnimaAutoBlocks", "denoise", _ANIMA),
@@ -88,7 +104,7 @@ def build(name, **replaced):
     blocks_class, part, _ = PIPELINES[name]
     blocks = getattr(diffusers, blocks_class)()
     pipe = (blocks.sub_blocks[part] if part else blocks).init_pipeline()
-    components = _COMPONENTS[name]() if name in _COMPONENTS else CASES[name].build().components
+    components = _COMPONENTS[name]() if name in _COMPONENTS else CASES[name.removesuffix("-i2v")].build().components
     components = {"guider": diffusers.ClassifierFreeGuidance(3.0), **components}
     known = {key: part for key, part in (components | replaced).items() if key in pipe.components and part is not None}
     pipe.update_components(**known)

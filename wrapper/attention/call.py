@@ -48,7 +48,7 @@ class AttentionCall:
                 "Use the stock processor."
             )
         query, key, value = as_autocast_would(self.query, self.key, self.value)
-        mask, grid, fp8 = self.mask, self.layout.grid, self.layout.options.fp8
+        mask, grid, fp8 = self.mask, self.layout.grid, self.layout.fp8
         if query.shape[2] != key.shape[2]:
             query, key, value = _as_groups(query, key, value, mask)
         if function_modes():

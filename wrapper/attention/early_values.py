@@ -27,7 +27,7 @@ def send_values_early(
     vector_bytes = hidden_states.shape[0] * hidden_states.shape[-1] * hidden_states.itemsize // attn.heads
     shapes = (tokens.numbers, tokens.numbers, attn.heads, vector_bytes)
     has_own_backend = not is_native(backend_of(attn.processor))
-    schedule = choose_schedule(layout.grid, *shapes, required_exchange(layout.options.fp8), has_own_backend)
+    schedule = choose_schedule(layout.grid, *shapes, required_exchange(layout.fp8), has_own_backend)
     if schedule.exchange == "packed":
         return attn, None
     if attn.fused_projections:
@@ -39,7 +39,7 @@ def send_values_early(
     if value.shape[1] != held:
         return projected, None  # The attention call will say what is wrong.
     note_exchange(schedule.exchange, tokens.length)
-    attention = OverlappedAttention(schedule, value.unflatten(2, (attn.heads, -1)), layout.options.fp8)
+    attention = OverlappedAttention(schedule, value.unflatten(2, (attn.heads, -1)), layout.fp8)
     attention.send_values()
     return projected, attention
 

@@ -13,7 +13,7 @@ from ..errors import UnsupportedError
 from .call import AttentionCall
 from .early_values import send_values_early
 from .overlapped import OverlappedAttention
-from .redirect import receiver
+from .present import present
 
 AttentionRule = Callable[[AttentionCall], Tensor]
 Processor = Callable[..., Any]
@@ -47,7 +47,6 @@ class ParallelProcessor:
     """Stands in for `stock` while a forward runs. Its class comes from `parallel_class_for`."""
 
     takes_context_first: bool  # whether `encoder_hidden_states` comes right after `hidden_states`
-    layout: Layout  # of the forward that is running
 
     def __init__(self, stock: Processor, rule: AttentionRule, entry: str) -> None:
         self.stock, self.rule, self.entry = stock, rule, entry
@@ -56,18 +55,20 @@ class ParallelProcessor:
         return getattr(self.stock, name)
 
     def run(self, attn: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (layout := present.layout) is None:
+            return self.stock(attn, hidden_states, *args, **kwargs)
         context = args[0] if args and self.takes_context_first else kwargs.get("encoder_hidden_states")
-        self.layout.entry = self.entry
+        layout.entry = self.entry
         started = None
         if not torch.compiler.is_dynamo_compiling() and (segments := self._segments_with_early_values()):
-            attn, started = send_values_early(attn, hidden_states, context, segments, self.layout)
+            attn, started = send_values_early(attn, hidden_states, context, segments, layout)
 
-        calls = _Calls(self, context is not None, started)
-        receiver.answer = calls.answer
+        calls = _Calls(self, layout, context is not None, started)
+        present.answer = calls.answer
         try:
             output = self.stock(attn, hidden_states, *args, **kwargs)
         finally:
-            receiver.answer = None
+            present.answer = None
         if calls.count == 0 and not (isinstance(self.rule, Attend) and type(self.stock) in self.rule.may_skip):
             raise unusable_processor(self.stock)
         return output
@@ -82,8 +83,10 @@ class ParallelProcessor:
 class _Calls:
     """Hands the attention calls of one run of a processor to its rule."""
 
-    def __init__(self, processor: ParallelProcessor, has_context: bool, started: OverlappedAttention | None) -> None:
-        self.processor, self.has_context, self.started = processor, has_context, started
+    def __init__(
+        self, processor: ParallelProcessor, layout: Layout, has_context: bool, started: OverlappedAttention | None
+    ) -> None:
+        self.processor, self.layout, self.has_context, self.started = processor, layout, has_context, started
         self.count = 0
 
     def answer(
@@ -100,12 +103,12 @@ class _Calls:
         if isinstance(mask, Tensor) and mask.ndim < 4:
             mask = mask[(None,) * (4 - mask.ndim)]
         processor = self.processor
-        origin = (self.count, processor.stock, self.has_context, processor.layout, self.started)
+        origin = (self.count, processor.stock, self.has_context, self.layout, self.started)
         self.count += 1
         self.started = None
-        receiver.answer = None  # The kernels that we call ourselves must not come back here.
+        present.answer = None  # The kernels that we call ourselves must not come back here.
         output = processor.rule(AttentionCall(query, key, value, mask, scale, backend, locally, unsupported, *origin))
-        receiver.answer = self.answer
+        present.answer = self.answer
         return output
 
 

@@ -7,7 +7,9 @@ While a wrapped forward runs, the names under which its processors reach diffuse
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -19,21 +21,31 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import handle_torch_function
 
 from ..compat import function_modes
+from .present import present
 
 Site = tuple[dict[str, Any], str, Callable[..., Tensor]]  # a namespace, a name in it, and its stand-in
-# Takes query, key, value, mask, scale, backend, the call as it was written, and any option that we cannot divide.
-Answer = Callable[[Tensor, Tensor, Tensor, Tensor | None, float | None, str, Callable[[], Tensor], str], Tensor]
+
+_users: Counter[tuple[int, str]] = Counter()  # of each name that points at a stand-in
+_stock: dict[tuple[int, str], object] = {}  # and what it pointed at before
+_lock = threading.Lock()
 
 
-class _Receiver(threading.local):
-    """Who answers the attention calls on this thread, if anyone."""
-
-    def __init__(self) -> None:
-        self.answer: Answer | None = None
-        self.has_stand_ins = False  # whether it is this thread that has put them in place
-
-
-receiver = _Receiver()
+@contextmanager
+def redirected(sites: Mapping[tuple[int, str], Site]) -> Iterator[None]:
+    """Forwards may overlap, so the first puts a stand-in in its place and the last takes it away."""
+    with _lock:
+        for key, (namespace, name, stand_in) in sites.items():
+            if not _users[key]:
+                _stock[key], namespace[name] = namespace[name], stand_in
+            _users[key] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            for key, (namespace, name, _) in sites.items():
+                _users[key] -= 1
+                if not _users[key]:
+                    namespace[name] = _stock.pop(key)
 
 
 def _dispatch_stand_in(
@@ -52,7 +64,7 @@ def _dispatch_stand_in(
         arguments = (attn_mask, dropout_p, is_causal, scale, enable_gqa, attention_kwargs)
         return dispatch_attention_fn(query, key, value, *arguments, **options)
 
-    if receiver.answer is None:
+    if present.answer is None:
         return locally()
     mask = attn_mask
     if isinstance(mask, Tensor) and mask.shape[:-1] == query.shape[:1]:  # diffusers reads this as (batch, keys).
@@ -60,7 +72,7 @@ def _dispatch_stand_in(
     backend: Any = options.get("backend") or ""
     name = backend if type(backend) is str else backend.value
     refused = _unsupported(dropout_p, is_causal, attention_kwargs)
-    return receiver.answer(query, key, value, mask, scale, name, locally, refused)
+    return present.answer(query, key, value, mask, scale, name, locally, refused)
 
 
 def _torch_stand_in(
@@ -79,11 +91,11 @@ def _torch_stand_in(
         function = _seen_by_modes if function_modes() else scaled_dot_product_attention
         return function(query, key, value, *arguments, scale=scale, enable_gqa=enable_gqa)
 
-    if receiver.answer is None:
+    if present.answer is None:
         return stock()
     refused = _unsupported(dropout_p, is_causal, None)
     tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)  # torch puts heads before tokens.
-    output = receiver.answer(*tensors, attn_mask, scale, "native", lambda: stock().transpose(1, 2), refused)
+    output = present.answer(*tensors, attn_mask, scale, "native", lambda: stock().transpose(1, 2), refused)
     return output.transpose(1, 2)
 
 
@@ -92,7 +104,7 @@ def _seen_by_modes(*args: Any, **kwargs: Any) -> Tensor:
     named = functional.scaled_dot_product_attention
     if named is scaled_dot_product_attention:
         return named(*args, **kwargs)
-    if torch.compiler.is_dynamo_compiling() or not receiver.has_stand_ins:
+    if torch.compiler.is_dynamo_compiling() or present.layout is None:
         return handle_torch_function(named, args[:3], *args, **kwargs)
     functional.scaled_dot_product_attention = scaled_dot_product_attention
     try:

@@ -13,12 +13,12 @@ from ..plans.language import Blocks
 from ..plans.paths import find
 from ..plans.validation import validate_blocks
 from ..runtime.adapter import refuse_whole_compilation, required_denoisers
-from ..runtime.division import plan_of
 from ..runtime.features import Feature, feature_of
 from ..runtime.forward import Forward
 from ..runtime.hooks import attached
-from ..runtime.parallel_model import ParallelModel
-from ..runtime.pipeline import Pipeline, add_feature, remove_feature
+from ..wrapping.division import plan_of
+from ..wrapping.parallel_model import ParallelModel
+from ..wrapping.pipeline import Pipeline, add_feature, remove_feature
 from .settings import Cache
 from .skipping import Skipping
 
@@ -70,16 +70,16 @@ class _Caching(Feature):
         return blocks
 
     @contextmanager
-    def around(self, forward: Forward) -> Iterator[None]:
-        history, steps, policy = forward.layout.history, forward.generation.steps, self.cache.policy()
-        if forward.model not in self.blocks or history is None or steps is None:
+    def around_blocks(self, forward: Forward) -> Iterator[None]:
+        history, policy = forward.history, self.cache.policy()
+        if forward.model not in self.blocks or history is None:
             yield
             return
         skipping = Skipping(forward, history, self.blocks[forward.model], policy)
         with attached(skipping.hooks()):
             yield
         if forward.assignment.computes:
-            self.record[history.branch, steps.index] = len(skipping.blocks), skipping.skipped
+            self.record[history.branch, forward.step] = len(skipping.blocks), skipping.skipped
 
     def end_call(self, mesh: Mesh) -> None:
         records = mesh.all_gather_object(self.record)  # Each half knows only its own branch.

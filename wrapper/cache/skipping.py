@@ -80,9 +80,7 @@ class Skipping:
         if self.skips and threshold is not None:
             # Sums, not means, because shards are uneven. One batch has one verdict, however it is divided.
             sums = [(_size(new - span.probe[kind]), _size(span.probe[kind])) for kind, new in self.probe.items()]
-            ranks = (
-                forward.generation.mesh.replica_grid if forward.assignment.halves_batch else forward.layout.grid
-            ).ranks
+            ranks = (forward.mesh.replica_grid if forward.assignment.halves_batch else forward.layout.grid).ranks
             change, size = _sum_over(ranks, torch.stack([torch.stack(pair) for pair in sums]).sum(0))
             self.skips = change < threshold * size
         span.skipped += self.skips
@@ -90,7 +88,7 @@ class Skipping:
             computes = torch.tensor(
                 [not self.skips], dtype=torch.float32, device=next(forward.model.parameters()).device
             )
-            self.partner_computes = _sum_over(forward.generation.mesh.cfg, computes)[0] > 0
+            self.partner_computes = _sum_over(forward.mesh.cfg, computes)[0] > 0
 
     def _counted(self, tensor: Tensor, kind: Blocks, arguments: Arguments) -> Tensor:
         """The tokens that this rank answers for, with padding set to zero."""

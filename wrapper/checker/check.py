@@ -19,9 +19,9 @@ from ..plans.language import LOCAL, Arguments, Plan
 from ..plans.paths import bind, find
 from ..plans.validation import validate_plan
 from ..runtime.adapter import required_denoisers
-from ..runtime.division import plan_of
-from ..runtime.parallel_model import ParallelModel
-from ..runtime.pipeline import restore
+from ..wrapping.division import plan_of
+from ..wrapping.parallel_model import ParallelModel
+from ..wrapping.pipeline import restore
 from .trial import TOLERANCE, Trial, distance
 
 # No size divides by all of these.

@@ -20,10 +20,8 @@ from ..distributed.mesh import Mesh
 from ..plans.language import Arguments, Plan
 from ..plans.paths import unbind
 from ..runtime.binding import Binding
-from ..runtime.foreign_sites import ForeignSites
 from ..runtime.forward import Forward
-from ..runtime.generation import Generation
-from ..runtime.hooks import attached
+from ..runtime.guidance.base import Assignment
 from .threads import on_threads
 
 TOLERANCE = 1e-4  # in fp32. A mask that is left out moves a result by some thousandths.
@@ -57,16 +55,15 @@ class Trial:
 
         def run(mesh: Mesh) -> list[Tensor]:
             model, binding = models[mesh.replica_grid.ranks.rank], bindings[mesh.replica_grid.ranks.rank]
-            generation = Generation(mesh, {model: self.plan}, ForeignSites(mesh, {}))
-            forward = Forward(model, self._fresh_arguments(), self.positional, generation, binding, None)
+            assignment = Assignment(mesh.replica_grid)
+            forward = Forward(model, self._fresh_arguments(), self.positional, mesh, assignment, binding)
             with ExitStack() as hooks:
                 forward.attach(hooks)
                 hooks.enter_context(_watching(model, watcher and partial(watcher, forward.layout)))
                 args, kwargs = unbind(forward.arguments, self.positional)
-                return _tensors(forward.result(model(*args, **kwargs)))
+                return _tensors(forward.gather(model(*args, **kwargs)))
 
-        with attached(bindings[0].sites.values()):  # The first rank to finish must not take them from the others.
-            return on_threads(degrees, exchange, run)
+        return on_threads(degrees, exchange, run)
 
     def first_difference(self, degrees: Degrees, exchange: Exchange) -> tuple[str, float] | None:
         """The first module to return, on any rank, something other than its part of the whole model's value."""

@@ -11,7 +11,7 @@ from ..engine.calls import call_for
 from ..engine.pipeline_spec import PipelineSpec, head_count, self_attention
 from ..engine.request import Request
 from ..errors import UsageError
-from ..runtime.division import plan_of
+from ..wrapping.division import plan_of
 from .options import Options
 
 _COLUMNS = ("Work", "MB a step", *(f"On {link}" for link in LINKS), "Weights, GB", "--shard_dit")

@@ -4,8 +4,8 @@ from diffusers import CogVideoXTransformer3DModel
 
 from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split
 from ..plans.registry import offer_plan
-from ..runtime.division import divide
-from ..runtime.pipeline import Pipeline
+from ..wrapping.division import divide
+from ..wrapping.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..compat import has_tuned_kernels
 from ..errors import DisagreementError
 from .aborts import wait_on_host
 from .mesh import Mesh
@@ -27,6 +28,8 @@ _SKETCH_SIZE = 61  # A prime, so that the sketch's columns do not line up with a
 
 class Evidence:
     """A value that knows how it differs from another rank's."""
+
+    digest: str  # Two with the same digest are alike, and are not sent.
 
     def difference(self, other: "Evidence") -> tuple[str, str] | None:
         """What this one has and what the other has instead, or None if they are alike."""
@@ -46,7 +49,8 @@ def check_agreement(values: Mapping[str, object], mesh: Mesh, remedy: str, note:
         return [note]
     own = {name: _fingerprint(value) for name, value in values.items()}
     # Nearly always they are the same to the last bit, and one number says so.
-    if len(set(mesh.all_gather_number(int(_hash(pickle.dumps((own, note))), 16)))) == 1:
+    digests = {name: value.digest if isinstance(value, Evidence) else value for name, value in own.items()}
+    if len(set(mesh.all_gather_number(int(digest_of(pickle.dumps((digests, note))), 16)))) == 1:
         return [note] * mesh.size
     prints, notes = zip(*mesh.all_gather_object((own, note)), strict=True)
     ranks = dist.get_process_group_ranks(mesh.cpu_group)
@@ -101,7 +105,7 @@ def _global_generators() -> list[torch.Generator]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Sketch:
+class Projection:
     """A random projection of a floating-point tensor, which keeps distances.
 
     It stands in for a hash because embeddings that were computed on different cards differ by rounding.
@@ -109,27 +113,41 @@ class _Sketch:
 
     description: str
     projection: np.ndarray
-    tolerance: float
+    eps: float  # of the tensor's dtype
+    kernels: str  # Ranks that give the same text round alike. It is empty if that cannot be said.
+
+    @staticmethod
+    def of(description: str, projection: Tensor, dtype: torch.dtype) -> "Projection":
+        return Projection(description, projection.cpu().numpy(), torch.finfo(dtype).eps, _kernels())
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Sketch) or other.description != self.description:
+        if not isinstance(other, Projection) or other.description != self.description:
             return False
+        # Even the same kernels may sum in another order, which changes the last bit of a few numbers.
+        tolerance = self.eps / 16 if self.kernels and self.kernels == other.kernels else 2 * self.eps
         distance = np.linalg.norm(self.projection - other.projection)
-        return bool(distance <= self.tolerance * np.linalg.norm(self.projection))
+        return bool(distance <= max(1e-5, tolerance) * np.linalg.norm(self.projection))
 
     def __repr__(self) -> str:
         return f"{self.description} with checksum {self.projection.sum():.6g}"
+
+
+def _kernels() -> str:
+    host = f"{torch.__version__} on {torch.get_num_threads()} x {torch.backends.cpu.get_cpu_capability()}"
+    if not torch.cuda.is_available():
+        return host
+    return "" if has_tuned_kernels() else f"{host} and {torch.cuda.get_device_name()}"
 
 
 def _fingerprint(value: object) -> object:
     if isinstance(value, Tensor):
         return _fingerprint_tensor(value.detach())
     if isinstance(value, np.ndarray):
-        return f"an array {value.shape} with hash {_hash(value.tobytes())}"
+        return f"an array {value.shape} with hash {digest_of(value.tobytes())}"
     if isinstance(value, PIL.Image.Image):
-        return f"an image {value.size} with hash {_hash(value.tobytes())}"
+        return f"an image {value.size} with hash {digest_of(value.tobytes())}"
     if isinstance(value, torch.Generator):
-        state = _hash(value.get_state().numpy().tobytes())
+        state = digest_of(value.get_state().numpy().tobytes())
         return f"a {value.device.type} generator with seed {value.initial_seed()} in state {state}"
     if isinstance(value, Mapping):
         return {str(name): _fingerprint(item) for name, item in value.items()}
@@ -137,17 +155,16 @@ def _fingerprint(value: object) -> object:
         return [_fingerprint(item) for item in value]
     if isinstance(value, numbers.Number) and value != value:
         return "NaN"
-    if isinstance(value, numbers.Number | str | Evidence):
+    if isinstance(value, numbers.Number | str | Evidence | Projection):
         return value
     return None  # Callbacks and the like may differ: often only one rank reports progress.
 
 
-def _fingerprint_tensor(tensor: Tensor) -> str | _Sketch:
+def _fingerprint_tensor(tensor: Tensor) -> str | Projection:
     description = f"a {tensor.dtype} tensor {tuple(tensor.shape)}"
     if not tensor.is_floating_point():
-        return f"{description} with hash {_hash(tensor.cpu().numpy().tobytes())}"
-    tolerance = max(1e-5, 2 * torch.finfo(tensor.dtype).eps)
-    return _Sketch(description, projection_of(tensor).cpu().numpy(), tolerance)
+        return f"{description} with hash {digest_of(tensor.cpu().numpy().tobytes())}"
+    return Projection.of(description, projection_of(tensor), tensor.dtype)
 
 
 def projection_of(tensor: Tensor) -> Tensor:
@@ -164,5 +181,5 @@ def _sketch_weights(rows: int, device: torch.device) -> Tensor:
     return weights.to(device)
 
 
-def _hash(data: bytes) -> str:
+def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]

@@ -14,17 +14,6 @@ from .mesh import Grid
 from .segments import Segment, Tokens, join
 
 
-@dataclass(frozen=True)
-class Options:
-    """The approximations that a pipeline has asked for. They travel with its calls, since models may be shared."""
-
-    fp8: str = ""  # which of "qkvo" travel as fp8
-    exact_steps: int | None = None  # after this many, bands use their neighbours' activations from the step before
-
-
-EXACT = Options()
-
-
 @dataclass
 class History:
     """What a model's forwards leave for those of later steps, in one guidance branch of one pipeline call."""
@@ -41,12 +30,10 @@ class Layout:
     see the same whole shapes, so they arrive at the same segments without talking to each other.
     """
 
-    def __init__(
-        self, grid: Grid, local_residuals: bool = False, options: Options = EXACT, history: History | None = None
-    ) -> None:
+    def __init__(self, grid: Grid, local_residuals: bool = False, history: History | None = None) -> None:
         self.grid = grid
         self.local_residuals = local_residuals  # whether one model's divided output goes straight into the next
-        self.options = options
+        self.fp8 = ""  # which of "qkvo" travel as fp8
         self.history = history  # only within a wrapped pipeline's own steps
         self.segments: dict[str, Segment] = {}
         self.notes: dict[str, Any] = {}  # whatever one of a plan's rules leaves for another

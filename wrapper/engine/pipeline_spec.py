@@ -24,8 +24,8 @@ from ..plans.language import LOCAL
 from ..plans.paths import find
 from ..plans.registry import register_plan
 from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
-from ..runtime.division import plan_of
 from ..traits import FULLER_PIPELINES
+from ..wrapping.division import plan_of
 from .config import EngineConfig
 
 _VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")

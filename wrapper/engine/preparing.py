@@ -16,8 +16,8 @@ from ..memory.loading import load_pipeline, load_stock_pipeline
 from ..memory.sharding import shard_weights
 from ..memory.vae import parallelize_vae
 from ..runtime.adapter import models_of, stepping_models_of
-from ..runtime.division import enable_fp8_transfers
 from ..sdxl.sdxl_xfuser import parallelize_unet
+from ..wrapping.fp8 import enable_fp8_transfers
 from .config import EngineConfig
 from .loras import Commits
 from .pipeline_spec import defaults_of, register_own_plan

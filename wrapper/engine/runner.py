@@ -15,7 +15,7 @@ from ..inputs.media import read_inputs
 from ..memory.loading import hide_progress_bars
 from ..results.result import Result
 from ..runtime.adapter import denoisers_of, guiders_of
-from ..runtime.pipeline import take_over_calls
+from ..wrapping.pipeline import take_over_calls
 from . import preparing
 from .calls import Call
 from .config import EngineConfig

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..attention.call import AttentionCall
 from ..distributed.layout import Layout
 from ..memory.vae import register_vae
-from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls
+from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, modular_loops
 from ..plans.registry import offer_plan
 from . import flux1
 
@@ -57,7 +57,7 @@ PLAN = Plan(
         "single_transformer_blocks.*": Blocks(("text", "reference", "image")),
     },
     guidance=TwoCalls(flux1.output_shape),
-    pipelines=("diffusers.pipelines.flux2", "diffusers.modular_pipelines.flux2"),
+    pipelines=("diffusers.pipelines.flux2", *modular_loops("flux2", "Flux2KleinBase")),
 )
 
 MODELS = (Flux2Transformer2DModel,)

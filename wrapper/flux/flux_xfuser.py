@@ -1,8 +1,8 @@
 """The entry point for FLUX.1, Chroma and FLUX.2."""
 
 from ..plans.registry import import_models
-from ..runtime.division import divide
-from ..runtime.pipeline import Pipeline
+from ..wrapping.division import divide
+from ..wrapping.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

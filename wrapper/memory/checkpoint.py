@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from ..consistency.weights import WeightSample
 from ..distributed.cards import own_device
 from ..errors import CheckpointError, UnsupportedError
-from ..runtime.state import WeightSample
 
 _REMEDY = "Download or save the checkpoint again."
 

@@ -17,7 +17,7 @@ from ..compat import looping_blocks
 from ..distributed.cards import own_device
 from ..distributed.mesh import Mesh, current_mesh
 from ..runtime.adapter import DENOISERS, STEPPING_MODELS, is_text_encoder
-from ..runtime.division import divide, plan_of
+from ..wrapping.division import divide, plan_of
 from .checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
 from .components import ClassNames, Dtypes, check_nothing_is_dropped, check_packages, class_names_in, dtypes_for
 from .modular import is_modular, load_other_components, model_folders, modular_pipeline, read_index

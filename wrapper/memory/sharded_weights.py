@@ -21,12 +21,13 @@ from torch.distributed.fsdp import FSDPModule, UnshardHandle, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 
+from ..consistency.weights import WeightSample
 from ..distributed.aborts import wait_on_host
+from ..distributed.agreement import Evidence
 from ..distributed.cards import own_device
 from ..distributed.mesh import current_mesh
 from ..errors import StateError, UnsupportedError, UsageError
 from ..runtime.hooks import Call, around, attached
-from ..runtime.state import ShardState, WeightSample
 
 
 def block_lists(model: nn.Module) -> list[list[nn.Module]]:
@@ -88,6 +89,19 @@ def _holder(block: nn.Module) -> FSDPModule:
     return vars(block)["_holder"]
 
 
+class _ShardState(Evidence):
+    """Each rank has other rows of sharded weights, so they are compared by where they came from."""
+
+    def __init__(self, origin: WeightSample, have_changed: bool) -> None:
+        self.origin, self.digest = origin, f"{origin.digest} {have_changed}"
+        self.have_changed = have_changed  # on this rank, since the ranks last agreed
+
+    def difference(self, other: "_ShardState") -> tuple[str, str] | None:  # type: ignore[override]
+        if self.have_changed != other.have_changed:
+            return ("changed its shards", "not") if self.have_changed else ("not changed its shards", "done so")
+        return self.origin.difference(other.origin)
+
+
 class Shards:
     """The `Weights` of a sharded model."""
 
@@ -114,9 +128,9 @@ class Shards:
         self.dtype = self._first_shard().dtype
         self._agreed = self._latest = self._sample_shards()
 
-    def state(self) -> ShardState:
+    def evidence(self) -> Evidence:
         self._latest = self._sample_shards()
-        return ShardState(self.origin, self._latest != self._agreed)
+        return _ShardState(self.origin, self._latest != self._agreed)
 
     def note_agreement(self) -> None:
         self._agreed = self._latest

@@ -20,9 +20,9 @@ from ..runtime.adapter import (
     stepping_models_of,
 )
 from ..runtime.features import Feature, feature_of
-from ..runtime.offload import OFFLOAD_METHODS
-from ..runtime.parallel_model import ParallelModel
-from ..runtime.pipeline import Pipeline, add_feature
+from ..wrapping.offload import OFFLOAD_METHODS
+from ..wrapping.parallel_model import ParallelModel
+from ..wrapping.pipeline import Pipeline, add_feature
 from .sharded_weights import Shards
 
 _NEEDS_WHOLE_WEIGHTS = (

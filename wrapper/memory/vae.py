@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..attention import kernels
 from ..attention.call import AttentionCall
 from ..compat import uncompiled
+from ..consistency.models import ModelState
 from ..distributed.agreement import check_agreement
 from ..distributed.layout import Layout
 from ..distributed.mesh import current_mesh
@@ -29,12 +30,11 @@ from ..reports import note_fallback
 from ..runtime.adapter import check_is_pipeline
 from ..runtime.features import Feature
 from ..runtime.generation import IN_CALLBACK, current_generation
-from ..runtime.pipeline import Pipeline, add_feature
 from ..runtime.planned_forward import PlannedForward
 from ..runtime.replacement import innermost_forward
-from ..runtime.state import ModelState
 from ..spatial.exchange import BandExchange
 from ..spatial.layers import LAYERS
+from ..wrapping.pipeline import Pipeline, add_feature
 
 _REMEDY = "Give the VAE the same weights and input on every rank of a replica."
 
@@ -138,9 +138,8 @@ class _DividedForward(PlannedForward):
         mesh, model = current_mesh(), self.model
         name = type(model).__name__
         with mesh.collective_call(), self.lock:
-            if generation is not None and generation.lockstep is not None:
-                # The last step's callback may be the cause of a difference.
-                generation.lockstep.synchronize_after_callbacks()
+            if generation is not None:
+                generation.before_transfers()  # The last step's callback may be the cause of a difference.
             assert self.plan is not None
             values = {f"the input of {name}": sample, name: ModelState(model)}
             own = self.foreign_code(self.plan)

@@ -6,8 +6,8 @@ from torch import Tensor
 from ..attention.call import AttentionCall
 from ..plans.language import Batched, Blocks, Gather, Plan, Split
 from ..plans.registry import offer_plan
-from ..runtime.division import divide
-from ..runtime.pipeline import Pipeline
+from ..wrapping.division import divide
+from ..wrapping.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

@@ -4,7 +4,7 @@ from diffusers import CosmosTransformer3DModel
 from torch import Tensor
 
 from ..distributed.layout import Layout
-from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, TwoCalls, with_output_channels
+from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, TwoCalls, modular_loops, with_output_channels
 from ..plans.registry import offer_plan
 
 
@@ -25,7 +25,7 @@ PLAN = Plan(
     guidance=TwoCalls(with_output_channels),
     pipelines=(
         *(f"diffusers.pipelines.cosmos.pipeline_cosmos{name}" for name in _LOOPS),
-        "diffusers.modular_pipelines.anima",
+        *modular_loops("anima", "Anima"),
     ),
 )
 

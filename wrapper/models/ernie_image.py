@@ -2,7 +2,7 @@
 
 from diffusers import ErnieImageTransformer2DModel
 
-from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split
+from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split, modular_loops
 from ..plans.registry import offer_plan
 
 PLAN = Plan(
@@ -11,7 +11,7 @@ PLAN = Plan(
     attention={"layers.*.self_attention": Attend("joint")},
     blocks={"layers.*": Blocks(("joint",), returns=("x",), dim=0)},
     guidance=Batched("hidden_states", "timestep", "text_bth", "text_lens"),
-    pipelines=("diffusers.pipelines.ernie_image", "diffusers.modular_pipelines.ernie_image"),
+    pipelines=("diffusers.pipelines.ernie_image", *modular_loops("ernie_image", "ErnieImage")),
 )
 
 offer_plan(ErnieImageTransformer2DModel, PLAN)

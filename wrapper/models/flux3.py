@@ -4,7 +4,7 @@ from diffusers import Flux3Transformer2DModel
 
 from ..distributed.layout import Layout
 from ..flux import flux1
-from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Split
+from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Split, modular_loops
 from ..plans.registry import offer_plan
 
 
@@ -26,7 +26,7 @@ PLAN = Plan(
         "single_transformer_blocks.*.attn": Attend("text", "image", "reference"),
     },
     blocks={"single_transformer_blocks.*": Blocks(("image", "reference"), flux1.TWO_STREAMS.returns)},
-    pipelines=("diffusers.modular_pipelines.flux3",),
+    pipelines=modular_loops("flux3", "Flux3"),
 )
 
 offer_plan(Flux3Transformer2DModel, PLAN)

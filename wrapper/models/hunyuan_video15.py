@@ -4,7 +4,7 @@ from diffusers import HunyuanVideo15Transformer3DModel
 from torch import Tensor
 
 from ..attention.call import AttentionCall
-from ..plans.language import LOCAL, Blocks, Gather, Plan, Split
+from ..plans.language import LOCAL, Blocks, Gather, Plan, Split, modular_loops
 from ..plans.registry import offer_plan
 
 
@@ -22,7 +22,10 @@ PLAN = Plan(
     outputs={"rope": Split("video", dim=0), "proj_out": Gather("video")},
     attention={"transformer_blocks.*.attn": _attend, "context_embedder.**.attn": LOCAL},
     blocks={"transformer_blocks.*": Blocks(("video",), returns=("hidden_states", "encoder_hidden_states"))},
-    pipelines=("diffusers.pipelines.hunyuan_video1_5", "diffusers.modular_pipelines.hunyuan_video1_5"),
+    pipelines=(
+        "diffusers.pipelines.hunyuan_video1_5",
+        *modular_loops("hunyuan_video1_5", "HunyuanVideo15", "HunyuanVideo15Image2Video"),
+    ),
     gathers_for_layers=False,  # Its masked text tokens hold other values than on one rank.
 )
 

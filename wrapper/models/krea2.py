@@ -6,7 +6,18 @@ from torch import Tensor
 
 from ..attention.call import AttentionCall
 from ..distributed.layout import Layout
-from ..plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, like_the_input
+from ..plans.language import (
+    LOCAL,
+    Arguments,
+    Attend,
+    Blocks,
+    Gather,
+    Plan,
+    Split,
+    TwoCalls,
+    like_the_input,
+    modular_loops,
+)
 from ..plans.registry import offer_plan
 
 
@@ -37,7 +48,7 @@ PLAN = Plan(
     },
     blocks={"transformer_blocks.*": Blocks(("joint",))},
     guidance=TwoCalls(like_the_input),
-    pipelines=("diffusers.pipelines.krea2", "diffusers.modular_pipelines.krea2"),
+    pipelines=("diffusers.pipelines.krea2", *modular_loops("krea2", "Krea2")),
 )
 
 offer_plan(Krea2Transformer2DModel, PLAN)

@@ -2,7 +2,7 @@
 
 from diffusers import LTXVideoTransformer3DModel
 
-from ..plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split, split_if_per_token
+from ..plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Split, modular_loops, split_if_per_token
 from ..plans.registry import offer_plan
 
 PLAN = Plan(
@@ -11,6 +11,6 @@ PLAN = Plan(
     attention={"transformer_blocks.*.attn1": Attend("video"), "transformer_blocks.*.attn2": LOCAL},
     blocks={"transformer_blocks.*": Blocks(("video",))},
     guidance=Batched("hidden_states", "encoder_hidden_states", "timestep", "encoder_attention_mask", "video_coords"),
-    pipelines=("diffusers.pipelines.ltx", "diffusers.modular_pipelines.ltx"),
+    pipelines=("diffusers.pipelines.ltx", *modular_loops("ltx", "LTX", "LTXImage2Video")),
 )
 offer_plan(LTXVideoTransformer3DModel, PLAN)

@@ -10,7 +10,18 @@ from ..attention.call import AttentionCall
 from ..costs import is_worth_sending
 from ..distributed.layout import Layout
 from ..memory.vae import register_vae
-from ..plans.language import LOCAL, Arguments, Attend, Batched, Blocks, Gather, Plan, Split, split_if_per_token
+from ..plans.language import (
+    LOCAL,
+    Arguments,
+    Attend,
+    Batched,
+    Blocks,
+    Gather,
+    Plan,
+    Split,
+    modular_loops,
+    split_if_per_token,
+)
 from ..plans.registry import offer_plan
 
 
@@ -75,7 +86,7 @@ PLAN = Plan(
     },
     blocks={"transformer_blocks.*": Blocks(("video",), returns=("hidden_states", "audio_hidden_states"))},
     guidance=Batched(*_FOR_BOTH, *(f"audio_{name}" for name in _FOR_BOTH), *_FOR_ONE),
-    pipelines=("diffusers.pipelines.ltx2", "diffusers.modular_pipelines.ltx2"),
+    pipelines=("diffusers.pipelines.ltx2", *modular_loops("ltx2", "LTX2")),
 )
 
 offer_plan(LTX2VideoTransformer3DModel, PLAN)

@@ -2,7 +2,7 @@
 
 from diffusers import SD3Transformer2DModel
 
-from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split
+from ..plans.language import Attend, Batched, Blocks, Gather, Plan, Split, modular_loops
 from ..plans.registry import offer_plan
 from ..refused import PAG_PROCESSORS
 
@@ -20,7 +20,7 @@ PLAN = Plan(
     pipelines=(
         "diffusers.pipelines.stable_diffusion_3",
         "diffusers.pipelines.controlnet_sd3",
-        "diffusers.modular_pipelines.stable_diffusion_3",
+        *modular_loops("stable_diffusion_3", "StableDiffusion3"),
     ),
     refused_processors={**PAG_PROCESSORS, "SD3IPAdapterJointAttnProcessor2_0": "Unload the IP-Adapter."},
 )

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +22,7 @@ _LIBRARIES = frozenset({
     "accelerate", "bitsandbytes", "diffusers", "modelopt", "nunchaku", "optimum", "peft", "sdnq", "torch", "torchao",
     "transformers", __name__.partition(".")[0],
 })  # fmt: skip
+_USED_BY_DIFFUSERS = sys.stdlib_module_names | {"einops", "flash_attn", "numpy", "torchvision", "xformers"}
 _TOKENWISE_TORCH_LAYERS = (
     nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.Identity, nn.Sequential, nn.ModuleList,
     nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.SiLU, nn.GELU, nn.ReLU, nn.LeakyReLU, nn.Mish, nn.Tanh,
@@ -70,19 +73,19 @@ class ForeignCode(NamedTuple):
         return ForeignCode(*(frozenset().union(*paths) for paths in zip(self, *others, strict=True)))
 
 
-def find_foreign_code(model: nn.Module, plan: Plan, own_forward: Callable[..., Any]) -> ForeignCode:
+def foreign_code_of_model(model: nn.Module, plan: Plan, own_forward: Callable[..., Any]) -> ForeignCode:
     """`own_forward` is the one that would get the divided inputs. What stands outside it sees them whole."""
-    trust = _Trust(model, plan)
-    hooked, replaced = set[str](), set[str]()
-    if any(map(foreign_name, global_torch_hooks())) or trust.doubts_forward(model, [own_forward]):
-        replaced.add("")
-    for path, module in walk(model):
-        hooks = torch_hooks(module)
-        if any(hooks) and any(foreign_name(hook) for each in hooks for hook in each.values()):
+    is_hooked = _has_foreign_torch_hook(model) or any(map(foreign_name, diffusers_hooks(model).values()))
+    is_replaced = any(map(foreign_name, global_torch_hooks())) or _Trust(model, plan).doubts_forward(model, own_forward)
+    return ForeignCode(frozenset([""] * is_hooked), frozenset([""] * is_replaced))
+
+
+def foreign_code_in_layers(model: nn.Module, plan: Plan) -> ForeignCode:
+    trust, hooked, replaced = _Trust(model, plan), set[str](), set[str]()
+    for path, module in itertools.islice(walk(model), 1, None):
+        if _has_foreign_torch_hook(module):
             hooked.add(path)
-        if "_diffusers_hook" in vars(module) and any(map(foreign_name, diffusers_hooks(module).values())):
-            (replaced if path else hooked).add(path)
-        if path and trust.doubts(module):
+        if any(map(foreign_name, diffusers_hooks(module).values())) or trust.doubts(module):
             replaced.add(path)
     return ForeignCode(frozenset(hooked), frozenset(replaced))
 
@@ -140,9 +143,8 @@ class _Trust:
             _may_mix_tokens(kind) and not isinstance(module, tuple(self._plan.layers)) and self._is_in_a_block(module)
         )
 
-    def doubts_forward(self, module: nn.Module, stages: list[Callable[..., Any]]) -> bool:
-        on_instance = [stage for stage in stages if not _is_the_classes(stage, module)]
-        return self.doubts_class(type(module)) or any(map(foreign_name, on_instance))
+    def doubts_forward(self, module: nn.Module, forward: Callable[..., Any]) -> bool:
+        return self.doubts_class(type(module)) or (not _is_the_classes(forward, module) and bool(foreign_name(forward)))
 
     def doubts_class(self, kind: type) -> bool:
         if kind not in self._classes:
@@ -168,13 +170,31 @@ class _Trust:
         return {module for block in blocks for _, module in walk(block)}
 
 
+def _has_foreign_torch_hook(module: nn.Module) -> bool:
+    return any(foreign_name(hook) for hooks in torch_hooks(module) for hook in hooks.values())
+
+
 def _computing_methods(kind: type) -> list[Any]:
-    """A class's own `forward` and `__call__`, and what a user's class overrides of the methods that those may call."""
-    own, names = vars(kind), ["forward", "__call__"]
-    if kind.__module__.partition(".")[0] not in _LIBRARIES:
+    """A class's own `forward` and `__call__`, and the functions that someone may have put where those call them."""
+    own = vars(kind)
+    methods = [own[name] for name in ("forward", "__call__") if name in own]
+    library = kind.__module__.partition(".")[0]
+    if library not in _LIBRARIES:
         inherited = {name for base in kind.__mro__[1:] for name in vars(base) if not hasattr(ModelMixin, name)}
-        names += [name for name in own.keys() & inherited if inspect.isfunction(own[name])]
-    return [own[name] for name in names if name in own]
+        return methods + [own[name] for name in own.keys() & inherited if inspect.isfunction(own[name])]
+    if library != "diffusers":
+        return methods
+    for method in methods:  # The list grows.
+        if inspect.isfunction(function := inspect.unwrap(method)) and _home_of(function).startswith("diffusers."):
+            named = [own.get(name) or function.__globals__.get(name) for name in function.__code__.co_names]
+            functions = [getattr(item, "__func__", item) for item in named]
+            methods += [item for item in dict.fromkeys(filter(_may_be_a_patch, functions)) if item not in methods]
+    return methods
+
+
+def _may_be_a_patch(value: object) -> bool:
+    """diffusers also names functions of Python's own, and of the libraries that it computes with."""
+    return inspect.isfunction(value) and _home_of(value).partition(".")[0] not in _USED_BY_DIFFUSERS
 
 
 @functools.cache

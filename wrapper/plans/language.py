@@ -132,6 +132,11 @@ def with_output_channels(model: ModelMixin, arguments: Arguments) -> tuple[int, 
     return batch, model.config.out_channels, *size
 
 
+def modular_loops(package: str, *denoisers: str) -> tuple[str, ...]:
+    """For `pipelines`. These are named one by one, so that a block that diffusers adds later is not split unseen."""
+    return tuple(f"diffusers.modular_pipelines.{package}.denoise.{name}LoopDenoiser" for name in denoisers)
+
+
 class Batched:
     """Guidance by one call on a doubled batch. Each half of the ranks runs half of it.
 
@@ -188,7 +193,9 @@ class Plan:
         layers: For each class of layer that mixes tokens, a function that gives methods in place of its own.
         blocks: The main lists of blocks, in the order that they run.
         guidance: How the pipelines run their two branches.
-        pipelines: The modules or packages whose pipelines are known to keep to `guidance`.
+        pipelines: The packages, modules or classes whose denoising loops are known to keep to `guidance`.
+        keeps_keys: Whether the model keeps a branch's keys from its first step, so that the branch must stay with the
+            ranks that have them.
         refused_processors: A remedy for each name of a processor class that cannot be divided.
         gathers_for_layers: False if joining the ranks' shards at a layer would not give what one rank has there, as
             when `prepare` reorders tokens. A forward with a user's hook or layer then runs whole.
@@ -211,5 +218,6 @@ class Plan:
     blocks: Mapping[str, Blocks] = field(default_factory=dict)
     guidance: TwoCalls | Batched | None = None
     pipelines: tuple[str, ...] = ()
+    keeps_keys: bool = False
     refused_processors: Mapping[str, str] = field(default_factory=dict)
     gathers_for_layers: bool = True

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..distributed.layout import Layout
+from ..attention.present import present
 from ..errors import PlanError
 from .language import LOCAL, Plan, Split
 from .paths import find
@@ -32,9 +32,9 @@ def doubtful_local_attention(model: nn.Module, plan: Plan) -> Iterator[DoubtfulA
                 yield DoubtfulAttention(module, path, within[module])
 
 
-def refuse_divided_keys(
-    attention: DoubtfulAttention, layout: Layout, call: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def refuse_divided_keys(attention: DoubtfulAttention, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (layout := present.layout) is None:
+        return call(*args, **kwargs)
     tokens = args[0] if args else kwargs.get("hidden_states")
     context = args[1] if len(args) > 1 else kwargs.get("encoder_hidden_states")
     has_own_keys = context is None or getattr(attention.module, "add_q_proj", None) is not None

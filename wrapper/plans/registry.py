@@ -3,9 +3,8 @@
 import functools
 import importlib
 import importlib.util
+import pkgutil
 import re
-import sys
-from contextlib import suppress
 
 from torch import nn
 
@@ -69,13 +68,13 @@ def import_file_for(module: str) -> None:
 def check_pipelines_exist(plan: Plan) -> None:
     """A misspelt name would turn CFG parallelism off without a word."""
     for name in plan.pipelines:
-        with suppress(ModuleNotFoundError):
-            if name in sys.modules or importlib.util.find_spec(name):
-                continue
-        raise PlanError(
-            f"The plan's pipelines has {name!r}, which is no module or package. Give a tuple of names such as "
-            "type(pipe).__module__."
-        )
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError):
+            raise PlanError(
+                f"The plan's pipelines has {name!r}, which is no module or package, nor a class in one. Give a tuple "
+                "of names such as type(pipe).__module__."
+            ) from None
 
 
 def import_models(*modules: str) -> tuple[type, ...]:

@@ -29,8 +29,8 @@ class Call:
         self.arguments = tree_map_only(torch.Generator, lambda item: _Place(generators.index(item)), (args, kwargs))
 
     def __call__(self, worker: "Worker") -> tuple[Any, list[Tensor]]:
-        from ..runtime.pipeline import take_over_calls
         from ..runtime.watching import watching_steps
+        from ..wrapping.pipeline import take_over_calls
 
         device, pipe = worker.world.device, worker.subject
         generators = [

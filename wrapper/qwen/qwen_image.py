@@ -5,7 +5,7 @@ from diffusers.models.autoencoders.autoencoder_kl_qwenimage import AutoencoderKL
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 
 from ..memory.vae import register_vae
-from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls
+from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls, modular_loops
 from ..plans.registry import offer_plan
 
 
@@ -34,7 +34,7 @@ PLAN = Plan(
     attention=_ATTENTION,
     blocks={"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))},
     guidance=TwoCalls(_output_shape),
-    pipelines=("diffusers.pipelines.qwenimage", "diffusers.modular_pipelines.qwenimage"),
+    pipelines=("diffusers.pipelines.qwenimage", *modular_loops("qwenimage", "QwenImage", "QwenImageEdit")),
 )
 
 CONTROLNET_PLAN = Plan(

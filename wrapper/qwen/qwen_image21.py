@@ -13,7 +13,7 @@ from torch import Tensor
 from ..attention.call import AttentionCall
 from ..distributed.layout import Layout
 from ..memory.vae import register_vae
-from ..plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls
+from ..plans.language import Arguments, Blocks, Gather, Plan, Split, TwoCalls, modular_loops
 from ..plans.registry import offer_plan
 
 _TOKENS_PER_IMAGE_SLOT = 4
@@ -62,7 +62,8 @@ PLAN = Plan(
     attention={"transformer_blocks.*.attn": _attend},
     blocks={"transformer_blocks.*": Blocks(("prefix", "target"))},
     guidance=TwoCalls(_output_shape),
-    pipelines=("diffusers.pipelines.qwenimage21",),
+    pipelines=("diffusers.pipelines.qwenimage21", *modular_loops("qwenimage21", "QwenImage21")),
+    keeps_keys=True,
     refused_processors={
         "QwenImage21FlexAttnProcessor": "Its block mask cannot be divided. Use QwenImage21AttnProcessor."
     },

@@ -1,8 +1,8 @@
 """The entry point for Qwen-Image and Qwen-Image 2.1."""
 
 from ..plans.registry import import_models
-from ..runtime.division import divide
-from ..runtime.pipeline import Pipeline
+from ..wrapping.division import divide
+from ..wrapping.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 

@@ -1,1 +1,1 @@
-"""Running models by their plans, and pipelines with their features."""
+"""Applying a plan to one forward, and following the steps of one call."""

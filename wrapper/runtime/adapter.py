@@ -1,29 +1,22 @@
 """Where a diffusers pipeline keeps its models, and how it says that it is guided."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass
-from enum import Enum
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import torch
-from diffusers import DiffusionPipeline, ModelMixin, ModularPipeline
+from diffusers import ClassifierFreeGuidance, DiffusionPipeline, ModelMixin, ModularPipeline
 from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import PipelineState
-from PIL.Image import Image
-from torch import Tensor, nn
+from torch import nn
 
-from ..compat import INTERRUPT, is_compiled_in_place, looping_blocks, uncompiled
+from ..compat import guider_switches, is_compiled_in_place, looping_blocks, uncompiled
 from ..errors import UnsupportedError
 from .hooks import Call
-from .state import variables_of
 
 DENOISERS = ("transformer", "transformer_2", "transformer_ref", "unconditional_transformer", "unet")
 GUIDERS = ("guider", "guider_2", "ocr_guider", "audio_guider")
 STEPPING_MODELS = (*DENOISERS, "controlnet")
-_CALLBACKS = ("callback_on_step_end", "callback")
-_CALLBACK_OPTIONS = ("callback_on_step_end_tensor_inputs", "callback_steps")
-_NOT_OF_THE_LOOP = (INTERRUPT, "_current_timestep")
+CALLBACKS = ("callback_on_step_end", "callback")
 
 
 def check_is_pipeline(pipe: object) -> None:
@@ -86,11 +79,25 @@ def has_guider_loop(pipe: DiffusionPipeline) -> bool:
     return isinstance(pipe, ModularPipeline) or bool(guiders_of(pipe))
 
 
-def homes_of_loop(pipe: DiffusionPipeline, loop: type) -> list[str]:
-    """The modules in which the code of the denoising loop is written."""
-    if not isinstance(pipe, ModularPipeline):
-        return [loop.__call__.__module__]
-    return sorted({type(block).__call__.__module__ for block in looping_blocks(pipe)} or {loop.__call__.__module__})
+def has_the_same_branches_in_each_step(guider: BaseGuidance) -> bool:
+    return type(guider) is ClassifierFreeGuidance and guider_switches(guider)[1:] == (0, 1)
+
+
+def unknown_part_of_loop(pipe: DiffusionPipeline, loop: type, known: Collection[str]) -> str:
+    """The name of denoising code that is in none of the `known` packages, modules and classes, if there is any."""
+    blocks = looping_blocks(pipe) if isinstance(pipe, ModularPipeline) else []
+    for call in [type(block).__call__ for block in blocks] or [loop.__call__]:
+        module = call.__module__
+        name = f"{module}.{call.__qualname__.partition('.')[0]}"
+        # A block that asks no guider for branches sees only whole values, so it may stand beside a known one.
+        is_beside = blocks and not _runs_branches(call) and any(each.startswith(f"{module}.") for each in known)
+        if not is_beside and {name, module, module.rpartition(".")[0]}.isdisjoint(known):
+            return name
+    return ""
+
+
+def _runs_branches(call: Call) -> bool:
+    return any(name.startswith("prepare_inputs") for name in inspect.unwrap(call).__code__.co_names)
 
 
 def named_arguments(call: inspect.BoundArguments) -> dict[str, Any]:
@@ -103,50 +110,15 @@ def named_arguments(call: inspect.BoundArguments) -> dict[str, Any]:
     return named
 
 
-def decisive_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """With a user's own objects, such as a holder of regional masks, as their public attributes."""
-    return {name: _as_data(value) for name, value in arguments.items() if name not in (*_CALLBACKS, *_CALLBACK_OPTIONS)}
-
-
-def _as_data(value: Any, depth: int = 8) -> Any:
-    """`depth` ends a walk through objects that refer to each other."""
-    if not depth or callable(value):
-        return None
-    if isinstance(value, Mapping):
-        return {name: _as_data(item, depth - 1) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_data(item, depth - 1) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(str(item) for item in value if isinstance(item, str | int | float))
-    if isinstance(value, bytes | range | slice | Enum | torch.dtype):
-        return repr(value)
-    if isinstance(value, Tensor | Image | torch.Generator | str) or not hasattr(value, "__dict__"):
-        return value
-    if type(value).__module__.startswith("diffusers.") and not is_dataclass(value):
-        return None  # Its caches of keys and values hold shards.
-    public = {name: item for name, item in vars(value).items() if not name.startswith("_")}
-    return {"class": type(value).__name__, **_as_data(public, max(1, depth - 2))}
-
-
 def has_callback(arguments: Mapping[str, Any]) -> bool:
-    return any(arguments.get(name) is not None for name in _CALLBACKS)
+    return any(arguments.get(name) is not None for name in CALLBACKS)
 
 
 def replace_callbacks(call: inspect.BoundArguments, stand_in: Callable[[Call], Call]) -> None:
     parameters = call.signature.parameters.values()
     extra = [call.arguments[item.name] for item in parameters if item.kind is item.VAR_KEYWORD]
     for arguments in (call.arguments, *extra):
-        arguments.update({name: stand_in(arguments[name]) for name in _CALLBACKS if arguments.get(name) is not None})
-
-
-def loop_settings(pipe: DiffusionPipeline) -> dict[str, object]:
-    """What a loop reads from its pipeline in each step, such as the guidance scale. Users' own notes are left out."""
-    variables = variables_of(pipe).items()
-    return {
-        name: value
-        for name, value in variables
-        if name not in _NOT_OF_THE_LOOP and name[0] == "_" and hasattr(type(pipe), name[1:])
-    }
+        arguments.update({name: stand_in(arguments[name]) for name in CALLBACKS if arguments.get(name) is not None})
 
 
 def step_count(pipe: DiffusionPipeline) -> int:

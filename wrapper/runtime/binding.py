@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..attention.present import present
 from ..attention.processor import ParallelProcessor, parallel_class_for
-from ..attention.redirect import Site, receiver
+from ..attention.redirect import Site, redirected
 from ..compat import CHECKPOINT_FUNCTION, children_of
 from ..distributed.layout import Layout
 from ..plans.foreign_code import walk
@@ -64,7 +65,7 @@ class Binding:
             (layer, rule) for kind, rule in plan.layers.items() for layer in model.modules() if isinstance(layer, kind)
         ]
         self._processors: list[tuple[nn.Module, ParallelProcessor]] = []
-        self.sites: dict[tuple[int, str], Site] = {}
+        self._sites: dict[tuple[int, str], Site] = {}
         for path, rule in plan.attention.items():
             if rule is LOCAL:
                 continue
@@ -75,7 +76,7 @@ class Binding:
                 self._processors.append(
                     (module, parallel_class_for(stock.__class__)(stock, rule, f"attention[{path!r}]"))
                 )
-                self.sites.update({(id(site[0]), site[1]): site for site in sites})
+                self._sites.update({(id(site[0]), site[1]): site for site in sites})
 
     def fits(self, plan: Plan) -> bool:
         """Whether this is `plan`, and the model still has the modules, processors and hooks that it was bound to."""
@@ -104,28 +105,22 @@ class Binding:
     @contextmanager
     def attached(self, model: nn.Module, layout: Layout, whole: Container[nn.Module] = ()) -> Iterator[None]:
         """While this lasts, the stock forward runs on this rank's tokens, but for the attention layers in `whole`."""
-        try:
-            with attached(self._hooks(model, layout, whole)):
-                yield
-        finally:
-            for _, processor in self._processors:
-                vars(processor).pop("layout", None)  # Its notes and history may hold tensors.
+        with redirected(self._sites), attached(self._hooks(model, layout, whole)):
+            yield
 
     def _hooks(self, model: nn.Module, layout: Layout, whole: Container[nn.Module]) -> Iterator[Hook]:
+        yield vars(present), "layout", layout
         for module, rules in self._inputs:
-            yield around(module, _with_inputs, rules, layout)
+            yield around(module, _with_inputs, rules)
         for module, entry, rule in self._outputs:
-            yield around(module, _with_output, entry, rule, layout)
+            yield around(module, _with_output, entry, rule)
         for attention in self._doubtful:
-            yield around(attention.module, refuse_divided_keys, attention, layout)
+            yield around(attention.module, refuse_divided_keys, attention)
         for layer, layer_rule in self._layers:
             yield from replacing_methods(layer, layer_rule(layer, layout))
         for module, processor in self._processors:
             if module not in whole:
-                processor.layout = layout
                 yield vars(module), "processor", processor
-        yield from self.sites.values()
-        yield vars(receiver), "has_stand_ins", True
         if (checkpoint := vars(model).get(CHECKPOINT_FUNCTION)) is not None:
             yield vars(model), CHECKPOINT_FUNCTION, partial(self._checkpoint, checkpoint, model, layout)
 
@@ -176,7 +171,9 @@ def _input_rules(module: nn.Module, path: str, rules: Mapping[Any, Rule]) -> tup
     return tuple(bound)
 
 
-def _with_inputs(rules: tuple[_InputRule, ...], layout: Layout, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+def _with_inputs(rules: tuple[_InputRule, ...], call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if (layout := present.layout) is None:
+        return call(*args, **kwargs)
     # Each argument is passed on as it came: other people's hooks and decorators care how.
     positional = list(args)
     for name, position, entry, rule in rules:
@@ -189,8 +186,9 @@ def _with_inputs(rules: tuple[_InputRule, ...], layout: Layout, call: Call, /, *
     return call(*positional, **kwargs)
 
 
-def _with_output(entry: str, rule: OutputRule, layout: Layout, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    return _apply_output_rule(entry, rule, layout, call(*args, **kwargs))
+def _with_output(entry: str, rule: OutputRule, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    output, layout = call(*args, **kwargs), present.layout
+    return output if layout is None else _apply_output_rule(entry, rule, layout, output)
 
 
 def _apply_output_rule(entry: str, rule: OutputRule, layout: Layout, output: Any) -> Any:

@@ -1,26 +1,21 @@
 """What has been turned on for a pipeline. It is kept with the pipeline, because its models may be shared."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from diffusers import DiffusionPipeline
 
-from ..distributed.layout import EXACT, Options
-from ..distributed.mesh import Mesh
 from ..plans.language import Plan
 from ..reports import Report
-
-if TYPE_CHECKING:
-    from .forward import Forward
+from .events import Listener
 
 _Kind = TypeVar("_Kind", bound="Feature")
 _ATTRIBUTE = "_parallel_setup"
 
 
-class Feature:
-    """Division, a step cache, shards or the parallel VAE."""
+class Feature(Listener):
+    """Something that stays on from call to call, such as division, a step cache or fp8 transfers."""
 
     needs_ranks = True
     remembers_steps = False  # whether it keeps this rank's tokens from one forward to the next
@@ -32,13 +27,6 @@ class Feature:
     def apply(self, pipe: DiffusionPipeline) -> None:
         """Check everything, and then patch. It runs again before each call, because models may have been replaced."""
 
-    def around(self, forward: "Forward") -> AbstractContextManager[None]:
-        """What it puts around a forward's blocks, inside the plan's splits."""
-        return nullcontext()
-
-    def end_call(self, mesh: Mesh) -> None:
-        """All ranks call it after a call that went well."""
-
     def remove(self, pipe: DiffusionPipeline) -> None:
         """Undo what `apply` did, apart from replaced forwards."""
 
@@ -48,7 +36,6 @@ class Setup:
     """It is replaced and never changed, so that a shallow copy of a pipeline goes its own way."""
 
     plans: Mapping[type, Plan] = field(default_factory=dict)  # by the model's class
-    options: Options = EXACT
     features: Mapping[type, Feature] = field(default_factory=dict)
     report: Report | None = None  # of the last call
 

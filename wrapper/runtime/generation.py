@@ -1,49 +1,36 @@
 """One call on a mesh: of a wrapped pipeline, or of a wrapped model alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from diffusers import DiffusionPipeline
-from diffusers.guiders.guider_utils import BaseGuidance
-from diffusers.modular_pipelines import BlockState
 from torch import nn
 
-from ..distributed.layout import EXACT, Options
 from ..distributed.mesh import ALONE, Mesh
-from ..errors import UnsupportedError
-from ..plans.language import Arguments, Plan, Residuals
+from ..plans.language import Arguments, Plan
 from ..reports import Report, current_report, note_fallback
 from . import adapter
-from .features import Feature
-from .foreign_sites import ForeignSites
-from .guidance import Guidance
-from .guiders import Branches
-from .lockstep import Lockstep
+from .events import Listener
+from .forward import Forward
+from .guidance.base import Assignment, Guidance
+from .planned_forward import planned_forward_of
 from .steps import Steps
 from .watching import Step, current_watchers
-
-FOREIGN_CODE_SEES_BOTH = "a hook or a layer of yours must see both branches"
 
 
 @dataclass(eq=False)
 class Generation:
-    """All that a call's forwards need to know, and all that they leave behind. It ends with the call."""
+    """Counts a call's steps, has its guidance deal out the forwards, and tells its listeners of both."""
 
     mesh: Mesh
     plans: Mapping[nn.Module, Plan | None]  # for each of its models; None if the tokens are not divided
-    foreign: ForeignSites
-    options: Options = EXACT
-    features: Sequence[Feature] = ()
+    guidance: Guidance
+    listeners: Sequence[Listener] = ()
     pipe: DiffusionPipeline | None = None
-    arguments: Arguments = field(default_factory=dict)  # of the pipeline's call
-    steps: Steps | None = None  # only in a pipeline
-    lockstep: Lockstep | None = None  # only in a pipeline on several ranks
-    guidance: Guidance | None = None  # only if we know what the pipeline does with its models' results
-    branches: Branches | None = None  # in place of that, where guiders run the branches
-    cfg_fallback_reason: str = ""  # the reason why there is no `guidance`, in a pipeline
+    steps: Steps = field(default_factory=Steps)
     reached: set[nn.Module] = field(default_factory=set)  # the models whose replaced forward has run
     report: Report = field(default_factory=Report)
 
@@ -54,83 +41,89 @@ class Generation:
         try:
             with as_current(self):
                 yield
+            for listener in self.listeners:
+                listener.end_call(self.mesh)
         finally:
             current_report.reset(report_token)
-            self.start_afresh()
-            if self.guidance is not None:
-                self.guidance.forget()
-            if self.lockstep is not None:
-                self.lockstep.forget()
+            self.steps.forget()
+            self.guidance.forget()
+            self.listeners = ()
 
-    def begin_forward(self, model: nn.Module, arguments: Arguments) -> None:
+    def between_steps(self, is_interrupted: bool) -> bool:
+        for listener in self.listeners:
+            is_interrupted = listener.between_steps(is_interrupted)
+        return is_interrupted
+
+    def before_transfers(self) -> None:
+        for listener in self.listeners:
+            listener.before_transfers()
+
+    def inputs_ready(self, model: nn.Module, inputs: Arguments) -> None:
+        if may_wait := self.guidance.halves_are_in_step:
+            self.before_transfers()
+        for listener in self.listeners:
+            listener.inputs_ready(model, inputs, may_wait)
+
+    def begin_forward(self, model: nn.Module, arguments: Arguments, positional: int) -> Forward:
+        guidance, plan, planned = self.guidance, self.plans[model], planned_forward_of(model)
+        binding = None if plan is None else planned.binding(plan)
         self.reached.add(model)
-        if self.cfg_fallback_reason and self.mesh.cfg.size > 1:
+        if guidance.halves_share_inputs:
+            self.inputs_ready(model, arguments)
+        if guidance.fallback_reason and self.mesh.cfg.size > 1:
             note_fallback(
-                f"Guidance is not split, because {self.cfg_fallback_reason}. "
+                f"Guidance is not split, because {guidance.fallback_reason}. "
                 "The ranks of both halves divide the tokens instead."
             )
-        if self.lockstep is not None and not (self.branches is not None and self.branches.is_in_turn):
-            plan = self.plans[model]
-            rules = {} if plan is None else plan.inputs.get("", {})
-            # A ControlNet's residuals may be divided already.
-            whole = {name: value for name, value in arguments.items() if not isinstance(rules.get(name), Residuals)}
-            self.lockstep.before_forward(model, whole, may_wait=self.guidance is None or self.guidance.first is None)
-        if self.foreign.late and self.guidance is not None:  # The ranks have met, so no branch is under way.
-            self.guidance, self.cfg_fallback_reason = None, FOREIGN_CODE_SEES_BOTH
+        history = None
+        if self.pipe is not None:
+            history = self.steps.count_forward(model, arguments, guidance.branch_count, guidance.branch)
+        assignment = Assignment(ALONE.replica_grid) if plan is None else guidance.assign(model, plan, arguments)
+        forward = Forward(
+            model, arguments, positional, self.mesh, assignment, binding, planned.weights, history, self.steps.index
+        )
+        for listener in self.listeners:
+            listener.before_forward(forward)
+        return forward
 
-    def deal_branches(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
-        assert self.branches is not None
-        if self.lockstep is not None:  # The halves' forwards will have different inputs.
-            inputs = {str(index): batch.as_dict() for index, batch in enumerate(batches)}
-            self.lockstep.before_forward(adapter.denoisers_of(self.pipe)[0], inputs, may_wait=True)
-        if self.foreign.late:
-            self.branches.is_split, self.cfg_fallback_reason = False, FOREIGN_CODE_SEES_BOTH
-        return self.branches.deal(guider, batches)
+    def attach(self, forward: Forward, hooks: ExitStack) -> None:
+        forward.attach(hooks, (listener.around_blocks(forward) for listener in self.listeners))
 
-    def check_was_reached(self, model: nn.Module, *_: object) -> None:
-        """A hook for after a forward that someone has replaced."""
-        if model not in self.reached:
-            raise UnsupportedError(
-                f"The forward of {type(model).__name__} was replaced after wrapping, so nothing is divided. Call the "
-                "forward that it replaces from yours. To skip blocks, use wrapper.enable_cache."
-            )
-
-    def branch_count(self) -> int:
-        """Of this step: known from a guider, and otherwise predicted."""
-        if self.branches is not None:
-            return self.branches.count
-        return 2 if self.pipe is not None and adapter.is_guided(self.pipe, self.arguments) else 1
+    def end_forward(self, forward: Forward, output: Any) -> Any:
+        """What the caller gets, from this rank's output."""
+        output, combine = forward.gather(output), forward.assignment.combine
+        for listener in self.listeners:
+            listener.after_forward(forward, output)
+        return output if combine is None else combine(output)
 
     def step_scheduler(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.guidance is not None:
-            self.guidance.end_step()
-        if self.steps is not None:
-            self.steps.advance()
-        if self.lockstep is not None:
-            self.lockstep.before_scheduler_step(scheduler)
+        self.guidance.end_step()
+        self.steps.advance()
         output = scheduler.step(*args, **kwargs)
-        if self.lockstep is not None:
-            self.lockstep.after_scheduler_step(output)
+        for listener in self.listeners:
+            listener.after_step(scheduler, output)
         for watcher in current_watchers.get():
-            done = self.steps.index if self.steps else 0
-            total = max(done, adapter.step_count(self.pipe))
-            watcher(Step(done, total, self.mesh, scheduler, args[0] if args else kwargs.get("model_output"), output))
+            done, prediction = self.steps.index, args[0] if args else kwargs.get("model_output")
+            watcher(Step(done, max(done, adapter.step_count(self.pipe)), self.mesh, scheduler, prediction, output))
         return output
 
     def set_timesteps(self, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.start_afresh()
+        self.steps.forget()  # Nothing from earlier steps applies to new timesteps.
         return scheduler.set_timesteps(*args, **kwargs)
 
-    def start_afresh(self) -> None:
-        """Nothing from earlier steps applies to new timesteps."""
-        if self.steps is not None:
-            self.steps.forget()
+    @contextmanager
+    def in_callback(self, tensors: dict[str, Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for listener in self.listeners:
+                stack.enter_context(listener.around_callback(tensors))
+            with as_current(IN_CALLBACK):
+                yield
 
 
 current_generation: ContextVar[Generation | None] = ContextVar("current_generation", default=None)
 
 # Current within a user's callback. That often runs on one rank only, where nothing may wait for the others unasked.
-IN_CALLBACK = Generation(ALONE, {}, ForeignSites(ALONE, {}))
+IN_CALLBACK = Generation(ALONE, {}, Guidance(ALONE))
 
 
 @contextmanager

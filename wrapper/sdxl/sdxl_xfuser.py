@@ -12,18 +12,19 @@ from ..attention.call import AttentionCall, as_autocast_would, note_modes
 from ..compat import function_modes, tree_leaves, tree_map_only
 from ..distributed.collectives import all_gather
 from ..distributed.layout import Layout
+from ..distributed.mesh import current_mesh
 from ..errors import UnsupportedError, UsageError
-from ..plans.language import LOCAL, Arguments, Batched, Plan
+from ..plans.language import LOCAL, Arguments, Batched, Plan, modular_loops
 from ..plans.registry import offer_plan
 from ..refused import PAG_PROCESSORS
 from ..reports import note_fallback
-from ..runtime.division import divide, set_options
-from ..runtime.features import setup_of
-from ..runtime.pipeline import Pipeline
 from ..spatial.exchange import BandExchange
 from ..spatial.layers import LAYERS
+from ..wrapping.division import divide
+from ..wrapping.pipeline import Pipeline, add_feature, remove_feature
 from .bands import Bands
 from .known_layers import refuse_unknown_layers
+from .stale import StaleBands
 
 __all__ = ["parallelize_unet"]
 
@@ -56,10 +57,8 @@ def _cut_bands(model: UNet2DConditionModel | ControlNetModel, arguments: Argumen
             )
     if bands.ranks.size == 1:
         note_fallback("The latent is too small to give each rank a band, so each rank computes all of it.")
-    exact_steps = layout.options.exact_steps
-    history = None if exact_steps is None else layout.history
-    is_stale = exact_steps is not None and history is not None and history.age >= exact_steps
-    layout.notes["exchange"] = BandExchange(bands.ranks, history, is_stale)
+    history = layout.history if "is_stale" in layout.notes else None  # Exact steps then keep their transfers too.
+    layout.notes["exchange"] = BandExchange(bands.ranks, history, layout.notes.get("is_stale", False))
 
 
 def _attend(call: AttentionCall) -> Tensor:
@@ -100,7 +99,9 @@ def _gather(value: Any, layout: Layout) -> Any:
 _CONDITIONS = ("timestep", "timestep_cond", "class_labels", "added_cond_kwargs")
 _TEXT = ("encoder_hidden_states", "attention_mask")
 _MAPS = ("down_block_additional_residuals", "mid_block_additional_residual", "down_intrablock_additional_residuals")
-_PIPELINES = ("stable_diffusion", "stable_diffusion_xl", "controlnet")
+_PIPELINES = tuple(f"diffusers.pipelines.{name}" for name in ("stable_diffusion", "stable_diffusion_xl", "controlnet"))
+# The second is in every automatic pipeline, but runs only with a ControlNet, whose plan does not list it.
+_MODULAR_LOOPS = modular_loops("stable_diffusion_xl", "StableDiffusionXL", "StableDiffusionXLControlNet")
 
 PLAN = Plan(
     check=refuse_unknown_layers,
@@ -111,7 +112,7 @@ PLAN = Plan(
     layers=LAYERS,
     attention={"**.attn1": _attend, "**.attn2": LOCAL},
     guidance=Batched("sample", *_CONDITIONS, *_TEXT, *_MAPS, "encoder_attention_mask"),
-    pipelines=tuple(f"diffusers.pipelines.{name}" for name in _PIPELINES),
+    pipelines=_PIPELINES + _MODULAR_LOOPS,
     refused_processors=PAG_PROCESSORS,
 )
 # Its residuals are made whole, because in guess mode the pipeline adds zeros to their batch.
@@ -119,6 +120,7 @@ CONTROLNET_PLAN = replace(
     PLAN,
     inputs={"": {"sample": _split, "controlnet_cond": _split}},
     guidance=Batched("sample", *_CONDITIONS, *_TEXT, "controlnet_cond"),
+    pipelines=_PIPELINES,  # In guess mode, the modular loop runs it for one branch only.
 )
 
 MODELS = (UNet2DConditionModel,)
@@ -151,4 +153,6 @@ def parallelize_unet(pipe: Pipeline, mode: str = "full_sync", warmup_steps: int 
     if type(warmup_steps) is not int or warmup_steps < 1:
         raise UsageError(f"warmup_steps must be at least 1, as the first step has none before it: {warmup_steps!r}.")
     divide(pipe, MODELS)
-    return set_options(pipe, replace(setup_of(pipe).options, exact_steps=None if mode == "full_sync" else warmup_steps))
+    if mode == "full_sync" or current_mesh().size == 1:
+        return remove_feature(pipe, StaleBands)
+    return add_feature(pipe, StaleBands(warmup_steps))

@@ -12,10 +12,21 @@ from diffusers.models.transformers import transformer_wan, transformer_wan_anima
 
 from ..distributed.layout import Layout
 from ..memory.vae import register_vae
-from ..plans.language import LOCAL, Arguments, Attend, Blocks, Gather, Plan, Split, TwoCalls, split_if_per_token
+from ..plans.language import (
+    LOCAL,
+    Arguments,
+    Attend,
+    Blocks,
+    Gather,
+    Plan,
+    Split,
+    TwoCalls,
+    modular_loops,
+    split_if_per_token,
+)
 from ..plans.registry import offer_plan
-from ..runtime.division import divide
-from ..runtime.pipeline import Pipeline
+from ..wrapping.division import divide
+from ..wrapping.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
@@ -50,7 +61,7 @@ PLAN = Plan(
     attention={"blocks.*.attn1": _SELF_ATTENTION, "blocks.*.attn2": LOCAL},
     blocks={"blocks.*": Blocks(("video",))},
     guidance=TwoCalls(_output_shape),
-    pipelines=("diffusers.pipelines.wan", "diffusers.modular_pipelines.wan"),
+    pipelines=("diffusers.pipelines.wan", *modular_loops("wan", "Wan", "Wan22")),
 )
 VACE_PLAN = replace(
     PLAN,

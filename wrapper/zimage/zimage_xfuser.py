@@ -10,10 +10,10 @@ from diffusers.models.transformers import transformer_z_image
 from torch import Tensor
 
 from ..distributed.layout import Layout
-from ..plans.language import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split
+from ..plans.language import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, modular_loops
 from ..plans.registry import offer_plan
-from ..runtime.division import divide
-from ..runtime.pipeline import Pipeline
+from ..wrapping.division import divide
+from ..wrapping.pipeline import Pipeline
 
 __all__ = ["parallelize_transformer"]
 
@@ -41,7 +41,7 @@ PLAN = Plan(
     attention=_attention(_STAGES),
     guidance=Batched("x", "t", "cap_feats", "siglip_feats", "image_noise_mask", lists=True),
     blocks={"layers.*": Blocks(("joint",), returns=("x",), mask="attn_mask")},
-    pipelines=("diffusers.pipelines.z_image", "diffusers.modular_pipelines.z_image"),
+    pipelines=("diffusers.pipelines.z_image", *modular_loops("z_image", "ZImage")),
 )
 
 

@@ -1,11 +1,6 @@
-"""CFG parallelism: deciding, for each forward, what this rank does.
-
-Where a pipeline is known to make a guided step, each half of the ranks takes one branch. In every other case, such as
-an unguided step, a direct call or someone's own loop, both halves join the sequence split, and no rank is idle.
-"""
+"""Guidance by two forwards in a row."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,54 +8,52 @@ import torch
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from torch import Tensor, nn
 
-from ..attention.call import as_autocast_would
-from ..compat import tree_leaves, tree_map, tree_map_only
-from ..distributed.collectives import Group, all_gather
-from ..distributed.mesh import Grid, Mesh
-from ..distributed.segments import join
-from ..errors import PlanError
-from ..plans.language import Arguments, Batched, Plan, TwoCalls
-from ..plans.paths import positional_names
-from ..reports import note_fallback
+from ...attention.call import as_autocast_would
+from ...compat import tree_leaves, tree_map_only
+from ...distributed.collectives import Group
+from ...distributed.mesh import Mesh
+from ...distributed.segments import join
+from ...errors import PlanError
+from ...plans.language import Arguments, Plan, TwoCalls
+from ...plans.paths import positional_names
+from ...reports import note_fallback
+from .base import Assignment, Guidance
 from .placeholder import Placeholders
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """This rank's part in one forward."""
+class TwoCallGuidance(Guidance):
+    """Half 0 runs the first call, while half 1 skips it with placeholders and runs the second.
 
-    grid: Grid
-    local_residuals: bool = False  # whether a ControlNet's divided output goes straight into the transformer
-    halves_batch: bool = False  # whether the other half of the ranks has the other half of this forward's batch
-    takes_turns: bool = False  # whether the other half runs another forward meanwhile
-    computes: bool = True
-    finish: Callable[[Any], Any] | None = None  # from this rank's output, if any, to what the caller gets
+    They then swap results, and the placeholders are filled in place.
+    """
 
+    follows_a_loop = True
 
-class Guidance:
-    """Deals out the forwards of one call of a known pipeline."""
-
-    def __init__(self, mesh: Mesh, learning: set[nn.Module]) -> None:
-        self.mesh = mesh
-        self.learning = learning  # models whose offloading learns from their first forward, which no rank may pass by
+    def __init__(
+        self, mesh: Mesh, is_guided: Callable[[], bool], fallback_reason: str, learning: set[nn.Module]
+    ) -> None:
+        super().__init__(mesh, is_guided, fallback_reason)
+        self.learning = learning  # models whose offloading learns from their first forward, which no rank may skip
         self.is_step_whole = False
         self.first: list[Tensor] | None = None  # the first call's results or placeholders, until they are exchanged
         self.placeholders = Placeholders()
         self.keep_up: Callable[[], None] | None = None  # what this half must still run, if no second call comes
 
-    def assign(self, model: nn.Module, plan: Plan, arguments: Arguments, is_guided: bool) -> Assignment:
-        """For a batched call this also cuts `arguments` down to this rank's half."""
-        if self.mesh.cfg.size > 1 and isinstance(plan.guidance, Batched):
-            return self._halve_batch(plan.guidance, arguments)
+    @property
+    def halves_are_in_step(self) -> bool:
+        return self.first is None
+
+    def assign(self, model: nn.Module, plan: Plan, arguments: Arguments) -> Assignment:
         if model in self.learning:
             self.learning.remove(model)
             self.is_step_whole = True
-        if self.mesh.cfg.size == 1 or not is_guided:
-            return Assignment(self.mesh.replica_grid, local_residuals=True)
         # A ControlNet has no turn: both branches need all of its result.
-        if self.is_step_whole or not isinstance(plan.guidance, TwoCalls):
-            return Assignment(self.mesh.replica_grid)
-        return self._take_turn(model, plan.guidance, arguments)
+        if self.is_split and not self.is_step_whole and isinstance(plan.guidance, TwoCalls) and self.is_guided():
+            return self._take_turn(model, plan.guidance, arguments)
+        return self._without_split()
+
+    def note_skipped(self, run: Callable[[], None]) -> None:
+        self.keep_up = run
 
     def end_step(self) -> None:
         """If the prediction was wrong and no second call came, the scheduler still needs the first one's result."""
@@ -76,37 +69,7 @@ class Guidance:
         self.placeholders.release()
         self.first, self.keep_up, self.placeholders = None, None, Placeholders()
 
-    def _halve_batch(self, guidance: Batched, arguments: Arguments) -> Assignment:
-        cfg = self.mesh.cfg
-        half, odd = divmod(len(arguments[guidance.arguments[0]]), 2)
-        if odd:
-            return Assignment(self.mesh.replica_grid, local_residuals=True)
-
-        def is_samples(value: object) -> bool:
-            return guidance.lists and isinstance(value, list)
-
-        def take(value: Any) -> Any:
-            is_batch = is_samples(value) or (isinstance(value, Tensor) and value.shape[:1] == (2 * half,))
-            return value[cfg.rank * half : (cfg.rank + 1) * half] if is_batch else value
-
-        def gather(samples: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
-            if isinstance(samples, list):
-                return list(all_gather(torch.stack(samples), [half, half], cfg))
-            return all_gather(samples, [half, half], cfg)
-
-        def gather_all(output: Any) -> Any:
-            return tree_map_only((Tensor, list), gather, output, is_leaf=is_samples)
-
-        for name in arguments.keys() & guidance.arguments:
-            arguments[name] = tree_map(take, arguments[name], is_leaf=is_samples)
-        finish = gather_all if guidance.gathers else None
-        return Assignment(self.mesh.branch, local_residuals=True, halves_batch=True, finish=finish)
-
     def _take_turn(self, model: nn.Module, guidance: TwoCalls, arguments: Arguments) -> Assignment:
-        """Half 0 runs the first call while half 1 passes it by with placeholders and runs the second.
-
-        They then swap results, and the placeholders are filled in place.
-        """
         turn = 0 if self.first is None else 1
         shapes, is_named = guidance.output_shape(model, arguments), arguments.get("return_dict", True)
         if all(isinstance(size, int) for size in shapes):
@@ -114,8 +77,8 @@ class Guidance:
         elif is_named:  # Only the model knows the names of several outputs.
             return Assignment(self.mesh.replica_grid)
         (like,) = as_autocast_would(_first_float(model, arguments).new_empty(0))
-        finish = partial(self._end_turn, type(model).__name__, like, shapes, is_named)
-        return Assignment(self.mesh.branch, takes_turns=True, computes=self.mesh.cfg.rank == turn, finish=finish)
+        combine = partial(self._end_turn, type(model).__name__, like, shapes, is_named)
+        return Assignment(self.mesh.branch, takes_turns=True, computes=self.mesh.cfg.rank == turn, combine=combine)
 
     def _end_turn(self, name: str, like: Tensor, shapes: Sequence[Any], is_named: bool, output: Any) -> Any:
         if output is None:

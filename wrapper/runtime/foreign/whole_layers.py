@@ -6,7 +6,7 @@ the axes that are shorter than they were then are the tokens'.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,18 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..attention.redirect import receiver
-from ..compat import COMPILED_CALL, call_with_hooks, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from ..distributed.cards import own_device
-from ..distributed.layout import Layout
-from ..errors import UnsupportedError
-from ..plans.foreign_code import ForeignCode
-from .hooks import Call, Hook, around, attached
+from ...attention.present import present
+from ...compat import COMPILED_CALL, call_with_hooks, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from ...distributed.cards import own_device
+from ...distributed.layout import Layout
+from ...errors import UnsupportedError
+from ...plans.foreign_code import ForeignCode
+from ..hooks import Call, Hook, around, attached
 
 Place = tuple[str, str]  # a module's path, and "hooks" or "forward"
-WholeCalls = dict[
-    Place, list[tuple[Any, Any]]
-]  # the inputs and the output of each call, with tensors on the meta device
+# The inputs and the output of each call, with tensors on the meta device.
+WholeCalls = dict[Place, list[tuple[Any, Any]]]
 _Axes = dict[int, tuple[str, ...]]  # the segments along each axis of a tensor that is divided
 
 
@@ -33,7 +32,7 @@ class UnknownAxisError(UnsupportedError):
     """What a layer gets or returns on one rank cannot be made from its shards."""
 
 
-class _Sites:
+class Sites:
     """The modules that have foreign code, each with a function of ours around that code."""
 
     def __init__(self, model: nn.Module, foreign: ForeignCode) -> None:
@@ -67,11 +66,12 @@ class _Sites:
         raise NotImplementedError
 
 
-class Recording(_Sites):
+class Recording(Sites):
     """For a forward that runs whole."""
 
-    def __init__(self, model: nn.Module, foreign: ForeignCode) -> None:
+    def __init__(self, model: nn.Module, foreign: ForeignCode, key: Hashable) -> None:
         super().__init__(model, foreign)
+        self.key = key  # of the forwards that have its shapes
         self.calls: WholeCalls = defaultdict(list)
         self.reshaping_hook = ""  # the path of a module whose hooks change a shape
 
@@ -89,7 +89,7 @@ class Recording(_Sites):
         return output
 
 
-class Gathering(_Sites):
+class Gathering(Sites):
     """For a divided forward. `note` gets each site's path, and what its code has made of the whole tensors."""
 
     def __init__(
@@ -112,17 +112,14 @@ class Gathering(_Sites):
         return tree_map_only(Tensor, inputs.split_like, output)
 
     def _run_hooks(self, place: Place, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        (inputs, whole_output), stock, answer = (
-            self._gathered_inputs(place, args, kwargs),
-            module.forward,
-            receiver.answer,
-        )
+        inputs, whole_output = self._gathered_inputs(place, args, kwargs)
+        stock, answer = module.forward, present.answer
         outputs = []
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             self._note(place[0], (args, kwargs))
             args, kwargs = inputs.split((args, kwargs))
-            with attached([(vars(receiver), "answer", answer)]):
+            with attached([(vars(present), "answer", answer)]):
                 outputs.append(_Gathered(stock(*args, **kwargs), whole_output, self._layout, place[0]))
             return outputs[0].whole
 
@@ -222,7 +219,7 @@ class _Gathered:
 @contextmanager
 def _attending_locally() -> Iterator[None]:
     """A site may lie within a processor, whose rule must not answer an attention call of foreign code."""
-    with attached([(vars(receiver), "answer", None)]):
+    with attached([(vars(present), "answer", None)]):
         yield
 
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import BlockState
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..compat import branch_name
-from ..distributed.cards import own_device
-from ..distributed.mesh import Mesh
-from .guidance import Assignment
+from ...compat import branch_name
+from ...distributed.cards import own_device
+from ...distributed.mesh import Mesh
+from ...plans.language import Arguments, Plan
+from .base import Assignment, Guidance
 
 
 class _Branch(NamedTuple):
@@ -23,26 +24,32 @@ class _Branch(NamedTuple):
     half: int | None  # the one that runs it, or None for both
 
 
-class Branches:
-    """The branches of one call's steps. Unless `is_split`, it only keeps count of them."""
+class GuiderGuidance(Guidance):
+    """Unless it is split, it only keeps count of the branches."""
 
-    def __init__(self, mesh: Mesh, is_split: bool) -> None:
-        self.mesh, self.is_split = mesh, is_split and mesh.cfg.size > 1
-        self.index: int | None = None  # of the branch that is running
+    follows_a_loop = True
+
+    def __init__(self, mesh: Mesh, fallback_reason: str) -> None:
+        super().__init__(mesh, fallback_reason=fallback_reason)
         self._branches: list[_Branch] = []  # of this step, in the order that the loop runs them
         self._batches: dict[int, list[BlockState]] = {}  # all that each guider has listed in this step
         self._next = 0
 
     @property
-    def count(self) -> int:
+    def branch_count(self) -> int:
         return len(self._branches)
 
     @property
-    def is_in_turn(self) -> bool:
-        return self.index is not None and self._branches[self.index].half is not None
+    def halves_share_inputs(self) -> bool:
+        return self.branch is None or self._branches[self.branch].half is None
 
-    def assignment(self) -> Assignment:
-        return Assignment(self.mesh.branch, takes_turns=True) if self.is_in_turn else Assignment(self.mesh.replica_grid)
+    def assign(self, model: nn.Module, plan: Plan, arguments: Arguments) -> Assignment:
+        if self.halves_share_inputs:
+            return Assignment(self.mesh.replica_grid)
+        return Assignment(self.mesh.branch, takes_turns=True)
+
+    def forget(self) -> None:
+        self._batches = {}
 
     def deal(self, guider: BaseGuidance, batches: list[BlockState]) -> list[BlockState]:
         """What the loop gets for a guider's list. A second guider, such as one for audio, may add branches."""
@@ -59,12 +66,12 @@ class Branches:
     def begin_branch(self, skip_branch: Callable[[], None]) -> None:
         """The loop is about to run its next one. Guiders count the branches, so those before it are skipped."""
         self.skip_others(skip_branch)
-        self.index = self._next if self._next < self.count else None
+        self.branch = self._next if self._next < self.branch_count else None
         self._next += 1
 
     def skip_others(self, skip_branch: Callable[[], None]) -> None:
-        self.index = None
-        while self._next < self.count and self._branches[self._next].half == 1 - self.mesh.cfg.rank:
+        self.branch = None
+        while self._next < self.branch_count and self._branches[self._next].half == 1 - self.mesh.cfg.rank:
             skip_branch()
             self._next += 1
 

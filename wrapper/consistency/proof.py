@@ -11,16 +11,37 @@ from ..errors import PlanError
 from ..plans.from_diffusers import DerivedPlan
 from ..plans.language import Plan
 from ..plans.registry import is_inherited
+from ..runtime.events import Listener
+from ..runtime.forward import Forward
+from ..runtime.planned_forward import planned_forward_of
 
 # Relative L2 of one forward's output. Sums in another order leave a few hundredths in a deep model in bf16.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.1
 
 
-def needs_proof(model: nn.Module, plan: Plan) -> bool:
-    return isinstance(plan, DerivedPlan) or is_inherited(plan, model)
+def awaits_proof(model: nn.Module, plan: Plan) -> bool:
+    return plan is not planned_forward_of(model).proven and (isinstance(plan, DerivedPlan) or is_inherited(plan, model))
 
 
-def check_against_whole(model: nn.Module, divided: Any, whole: Any, mesh: Mesh) -> None:
+class PlanProof(Listener):
+    """The first divided forward is also run whole."""
+
+    _whole: Any = None
+
+    def before_forward(self, forward: Forward) -> None:
+        if forward.binding is not None and forward.is_divided and awaits_proof(forward.model, forward.binding.plan):
+            forward.may_approximate, spare = False, forward.spare()
+            spare.run_whole()
+            self._whole = spare.run_aside()
+
+    def after_forward(self, forward: Forward, output: Any) -> None:
+        whole, self._whole = self._whole, None
+        if whole is not None and forward.binding is not None:
+            _check_against_whole(forward.model, output, whole, forward.mesh)
+            planned_forward_of(forward.model).proven = forward.binding.plan
+
+
+def _check_against_whole(model: nn.Module, divided: Any, whole: Any, mesh: Mesh) -> None:
     """Raise on every rank if the outputs differ on any."""
     ours, theirs = (_floats(output) for output in (divided, whole))
     is_coarse = any(type(weight) is not nn.Parameter or weight.itemsize < 4 for weight in model.parameters())

@@ -9,7 +9,7 @@ from ..compat import uncompiled
 from ..distributed.mesh import ALONE, Mesh, current_mesh
 from ..plans.language import Batched, Plan
 from ..reports import Report
-from .adapter import (
+from ..runtime.adapter import (
     check_is_pipeline,
     controlnets_of,
     denoisers_of,
@@ -17,10 +17,11 @@ from .adapter import (
     loops_of,
     models_of,
 )
-from .call import mesh_of, plans_of, stock_class_of, why_guidance_stays_whole
-from .features import setup_of
+from ..runtime.features import setup_of
+from ..runtime.planned_forward import PlannedForward
+from .call import mesh_of, plans_of, stock_class_of
+from .choosing_guidance import why_guidance_stays_whole
 from .parallel_model import ParallelModel
-from .planned_forward import PlannedForward
 
 
 def describe(pipe: DiffusionPipeline | nn.Module) -> str:
@@ -74,10 +75,6 @@ def _pipeline_lines(pipe: DiffusionPipeline) -> Iterator[str]:
             if plan is not None and (parallel := ParallelModel.of(model)) and (foreign := parallel.foreign_code(plan)):
                 yield f"Your code gets whole tensors, and both guidance branches: {type(model).__name__} at {foreign}"
     features = [str(feature) for feature in setup.features.values()]
-    if setup.options.fp8:
-        features.append(f"fp8 transfers{' with keys' if 'k' in setup.options.fp8 else ''}, an approximation")
-    if setup.options.exact_steps is not None:
-        features.append(f"stale bands after {setup.options.exact_steps} steps, an approximation")
     yield f"Features: {'; '.join(features) or 'none'}"
     yield from _report_lines(setup.report)
 
@@ -96,7 +93,7 @@ def _mesh_lines(subject: object, mesh: Mesh) -> Iterator[str]:
 def _guidance(pipe: DiffusionPipeline, mesh: Mesh) -> str:
     if mesh.cfg.size == 1:
         return "not split, because cfg_degree is 1"
-    reasons = [why_guidance_stays_whole(pipe, loop) for loop in loops_of(stock_class_of(pipe))]
+    reasons = [why_guidance_stays_whole(pipe, loop, plans_of(pipe)) for loop in loops_of(stock_class_of(pipe))]
     if all(reasons):
         return f"not split, because {reasons[0]}"
     if has_guider_loop(pipe):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ..distributed.layout import Options
 from ..distributed.mesh import current_mesh
 from ..errors import UnsupportedError, UsageError
 from ..plans.from_diffusers import plan_from_diffusers
@@ -14,11 +13,10 @@ from ..plans.registry import registered_plan
 from ..plans.validation import validate_plan
 from ..refused import REASONS
 from ..reports import note_fallback
-from .adapter import controlnets_of, denoisers_of, required_denoisers
-from .call import plans_of
-from .features import Feature, set_setup, setup_of
+from ..runtime.adapter import controlnets_of, denoisers_of, required_denoisers
+from ..runtime.features import Feature, set_setup, setup_of
 from .parallel_model import ParallelModel
-from .pipeline import Pipeline, add_feature, take_over_calls
+from .pipeline import Pipeline, add_feature
 
 
 class _Division(Feature):
@@ -78,55 +76,6 @@ def plan_of(model: nn.Module, pipe: DiffusionPipeline | None = None) -> Plan:
         f"There is no plan for {name}. The README lists the supported models, whose subclasses work too. "
         "For another, write a plan, try it with wrapper.check_plan, and pass it to wrapper.parallelize."
     )
-
-
-def enable_fp8_transfers(pipe: Pipeline, *, keys: bool = False) -> Pipeline:
-    """An approximation for slow links: in this pipeline's calls, send queries, values and outputs as fp8.
-
-    Args:
-        pipe: A wrapped pipeline with a transformer. Others that share the model, and direct calls of it, stay exact.
-        keys: Whether to send the keys as fp8 too, which is less accurate.
-
-    Returns:
-        `pipe`.
-
-    Raises:
-        UsageError: The pipeline is not wrapped.
-        UnsupportedError: It has a UNet.
-
-    Example:
-        >>> wrapper.enable_fp8_transfers(wrapper.parallelize(pipe))
-    """
-    plans = [plan for plan in plans_of(pipe).values() if plan is not None]
-    if not plans and current_mesh().size > 1:
-        raise UsageError("This pipeline is not wrapped, so it sends nothing. Call wrapper.parallelize(pipe) first.")
-    if any(plan.layers for plan in plans):
-        raise UnsupportedError(
-            "fp8 transfers are for transformers. For a UNet, use parallelize_unet's asynchronous mode."
-        )
-    if plans:
-        take_over_calls(pipe)  # Its model may have been wrapped through another pipeline.
-    return set_options(pipe, replace(setup_of(pipe).options, fp8="qkvo" if keys else "qvo"))
-
-
-def disable_fp8_transfers(pipe: Pipeline) -> Pipeline:
-    """Return to exact transfers.
-
-    Args:
-        pipe: Any pipeline.
-
-    Returns:
-        `pipe`.
-
-    Example:
-        >>> wrapper.disable_fp8_transfers(pipe)
-    """
-    return set_options(pipe, replace(setup_of(pipe).options, fp8=""))
-
-
-def set_options(pipe: Pipeline, options: Options) -> Pipeline:
-    set_setup(pipe, replace(setup_of(pipe), options=options))
-    return pipe
 
 
 def _find_plans(pipe: DiffusionPipeline, given: Plan | None = None) -> dict[nn.Module, Plan]:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import tree_leaves, tree_map_only, without_tensor_subclasses
-from ..errors import PlanError
+from ...compat import tree_leaves, tree_map_only, without_tensor_subclasses
+from ...errors import PlanError
 
 _READING_VALUES = frozenset(
     {"item", "tolist", "numpy", "equal", "allclose", "__array__", "__bool__", "__float__", "__int__", "__index__"}

@@ -10,7 +10,7 @@ from diffusers import DiffusionPipeline
 from ..compat import execution_device, offload_again, offload_device
 from ..distributed.cards import own_device
 from ..errors import UsageError
-from .hooks import Call
+from ..runtime.hooks import Call
 
 OFFLOAD_METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
 

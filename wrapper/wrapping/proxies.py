@@ -4,7 +4,6 @@ The real objects are never changed. A copy or a pickle of a stand-in is one of t
 """
 
 import functools
-from contextlib import nullcontext
 from typing import Any, SupportsIndex
 
 from diffusers import DiffusionPipeline
@@ -12,8 +11,9 @@ from diffusers.modular_pipelines import BlockState
 from torch import Tensor, nn
 
 from ..compat import INTERRUPT
-from .generation import IN_CALLBACK, Generation, as_current, current_generation
-from .hooks import Call
+from ..runtime.adapter import denoisers_of
+from ..runtime.generation import Generation, current_generation
+from ..runtime.hooks import Call
 
 
 class _Proxy:
@@ -50,11 +50,10 @@ class CallbackProxy(_Proxy):
         super().__init__(callback.__wrapped__ if type(callback) is CallbackProxy else callback, generation)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        lockstep = self._generation.lockstep
         # The last argument is a dictionary of tensors or, for the older kind of callback, the latents.
         given = args[-1] if args else None
         tensors = dict(given) if isinstance(given, dict) else {"latents": given}
-        with nullcontext() if lockstep is None else lockstep.watching_callback(tensors), as_current(IN_CALLBACK):
+        with self._generation.in_callback(tensors):
             result = self.__wrapped__(*args, **kwargs)
             if isinstance(result, dict):
                 tensors.update(
@@ -85,22 +84,28 @@ class GuiderProxy(_Proxy):
     __slots__ = ()
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> list[BlockState]:
-        return self._generation.deal_branches(self.__wrapped__, self.__wrapped__.prepare_inputs(*args, **kwargs))
+        return self._deal(self.__wrapped__.prepare_inputs(*args, **kwargs))
 
     def prepare_inputs_from_block_state(self, *args: Any, **kwargs: Any) -> list[BlockState]:
         batches = self.__wrapped__.prepare_inputs_from_block_state(*args, **kwargs)
-        return self._generation.deal_branches(self.__wrapped__, batches)
+        return self._deal(batches)
 
     def prepare_models(self, model: nn.Module) -> None:
-        self._generation.branches.begin_branch(functools.partial(self._skip_branch, model))
+        self._generation.guidance.begin_branch(functools.partial(self._skip_branch, model))
         self.__wrapped__.prepare_models(model)
 
     def cleanup_models(self, model: nn.Module) -> None:
         self.__wrapped__.cleanup_models(model)
-        self._generation.branches.skip_others(functools.partial(self._skip_branch, model))
+        self._generation.guidance.skip_others(functools.partial(self._skip_branch, model))
 
     def __call__(self, batches: list[BlockState]) -> Any:
-        return self.__wrapped__(self._generation.branches.join(self.__wrapped__, batches))
+        return self.__wrapped__(self._generation.guidance.join(self.__wrapped__, batches))
+
+    def _deal(self, batches: list[BlockState]) -> list[BlockState]:
+        generation = self._generation
+        inputs = {str(index): batch.as_dict() for index, batch in enumerate(batches)}
+        generation.inputs_ready(denoisers_of(generation.pipe)[0], inputs)  # The halves' forwards will get other ones.
+        return generation.guidance.deal(self.__wrapped__, batches)
 
     def _skip_branch(self, model: nn.Module) -> None:
         self.__wrapped__.prepare_models(model)
@@ -154,9 +159,9 @@ def shared_interrupt(stock: property) -> property:
 
     def interrupt(pipe: DiffusionPipeline) -> Any:
         own, generation = stock.__get__(pipe), current_generation.get()
-        if generation is None or generation.pipe is not pipe or generation.lockstep is None:
+        if generation is None or generation.pipe is not pipe:
             return own
-        is_interrupted = generation.lockstep.synchronize(bool(own))
+        is_interrupted = generation.between_steps(bool(own))
         if is_interrupted:
             vars(pipe)[INTERRUPT] = True
         return is_interrupted

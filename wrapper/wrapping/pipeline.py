@@ -7,13 +7,13 @@ from typing import Any, SupportsIndex, TypeVar
 from diffusers import DiffusionPipeline, ModularPipeline
 from torch import nn
 
-from .adapter import GUIDERS, loops_of, models_of
+from ..runtime.adapter import GUIDERS, loops_of, models_of
+from ..runtime.features import Feature, set_setup, setup_of
+from ..runtime.hooks import Call
+from ..runtime.replacement import Replacement
 from .call import call_pipeline, stock_class_of
-from .features import Feature, set_setup, setup_of
-from .hooks import Call
 from .offload import OFFLOAD_METHODS, move_offloading, on_own_device
 from .proxies import Followed, GuiderProxy, SchedulerProxy, shared_interrupt
-from .replacement import Replacement
 
 Pipeline = TypeVar("Pipeline", bound=DiffusionPipeline | ModularPipeline)
 _Wrapped = TypeVar("_Wrapped", bound=DiffusionPipeline | ModularPipeline | nn.Module)

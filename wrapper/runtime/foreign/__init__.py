@@ -1,0 +1,1 @@
+"""Giving users' hooks and layers whole tensors, within a model that stays divided."""

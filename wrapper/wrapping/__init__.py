@@ -1,0 +1,1 @@
+"""Taking over the calls of pipelines and models, and giving them features."""
