@@ -6,7 +6,6 @@ import torch
 from diffusers import WanPipeline
 
 import wrapper
-from wrapper.wan.wan_xfuser import parallelize_transformer
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="Wan-AI/Wan2.1-T2V-1.3B-Diffusers", help="a hub id or a folder")
@@ -22,12 +21,11 @@ parser.add_argument("--output", default="wan.mp4")
 parser.add_argument("--ulysses-degree", type=int)
 parser.add_argument("--ring-degree", type=int)
 parser.add_argument("--cfg-degree", type=int, default=1)
+parser.add_argument("--memory-limit", default="auto", help="what a rank may take of its card, such as 20GB")
 args = parser.parse_args()
 
 world = wrapper.initialize(ulysses_degree=args.ulysses_degree, ring_degree=args.ring_degree, cfg_degree=args.cfg_degree)
-dtypes = {"vae": torch.float32, "default": torch.bfloat16}
-pipe = WanPipeline.from_pretrained(args.model, torch_dtype=dtypes).to(world.device)
-parallelize_transformer(pipe)
+pipe = wrapper.load_pipeline(args.model, pipeline_class=WanPipeline, memory_limit=args.memory_limit)
 
 video = pipe(
     prompt=args.prompt,

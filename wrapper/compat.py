@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from torch.distributed.distributed_c10d import AllToAllOptions
 from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "AllToAllOptions",
+    "TorchDispatchMode",
     "process_group_named",
     "tree_flatten",
     "tree_leaves",
@@ -71,6 +73,20 @@ def inner_tensor(weight: Tensor) -> Tensor:
     while hasattr(weight, "__tensor_flatten__"):
         weight = getattr(weight, weight.__tensor_flatten__()[0][0])
     return weight if type(weight) is Tensor else weight.as_subclass(Tensor)
+
+
+def fp32_modules_of(model: Any, dtype: torch.dtype) -> list[str]:
+    """The names of those that its loader keeps in fp32, when it is asked for `dtype`."""
+    always = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    is_heeded = dtype == torch.float16 or not isinstance(model, transformers.PreTrainedModel)
+    return [*always, *((is_heeded and model._keep_in_fp32_modules) or ())]
+
+
+def rename_old_weights(model: Any, stored: Iterable[str]) -> dict[str, str]:
+    """Each of a checkpoint's names, by the one that a model of diffusers has for it today."""
+    names = {name: name for name in stored}
+    model._fix_state_dict_keys_on_load(names)
+    return names
 
 
 def uncompiled(module: Any) -> Any:

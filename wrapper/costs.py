@@ -35,6 +35,7 @@ class Link(NamedTuple):
 # What the projection assumes. None of it has been measured: these are round figures for H100s in bf16.
 CARD_FLOPS = 400e12
 LINKS = {"NVLink": Link(latency=20e-6, bandwidth=200e9), "PCIe": Link(latency=20e-6, bandwidth=12e9)}
+HOST_BANDWIDTH = 12e9  # from memory that is not pinned, to a card on PCIe 4 x16
 
 
 def is_worth_sending(width: int, link: Link | None) -> bool:

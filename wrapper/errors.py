@@ -60,4 +60,9 @@ class RankTraceback(Exception):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """By torch's name for it, so that this file needs no torch."""
-    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "can't allocate memory" in str(error)
+    return says_out_of_memory(f"{type(error).__name__}: {error}")
+
+
+def says_out_of_memory(text: str) -> bool:
+    """Of an error's class and message."""
+    return "MemoryError: " in text or "can't allocate memory" in text

@@ -6,7 +6,6 @@ import torch
 from diffusers import ZImagePipeline
 
 import wrapper
-from wrapper.zimage.zimage_xfuser import parallelize_transformer
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="Tongyi-MAI/Z-Image-Turbo", help="a hub id or a folder")
@@ -21,11 +20,11 @@ parser.add_argument("--output", default="zimage.png")
 parser.add_argument("--ulysses-degree", type=int)
 parser.add_argument("--ring-degree", type=int)
 parser.add_argument("--cfg-degree", type=int, default=1)
+parser.add_argument("--memory-limit", default="auto", help="what a rank may take of its card, such as 20GB")
 args = parser.parse_args()
 
 world = wrapper.initialize(ulysses_degree=args.ulysses_degree, ring_degree=args.ring_degree, cfg_degree=args.cfg_degree)
-pipe = ZImagePipeline.from_pretrained(args.model, torch_dtype=torch.bfloat16).to(world.device)
-parallelize_transformer(pipe)
+pipe = wrapper.load_pipeline(args.model, pipeline_class=ZImagePipeline, memory_limit=args.memory_limit)
 
 image = pipe(
     prompt=args.prompt,

@@ -14,7 +14,7 @@ from harness.tensors import distance
 from tests.memory.test_sharding import share_held
 from tests.parity import TOLERANCE, assert_exact, build, compare, error_of
 from tests.tiny import CASES, modular
-from wrapper.memory.loading import load_stock_pipeline
+from wrapper.memory.stock import load_stock_pipeline
 
 
 @pytest.mark.parametrize("layout", ["U3", "D2xU2"])
@@ -133,3 +133,15 @@ def test_a_missing_package_is_named_before_any_weight_is_read(kind, tmp_path):
     index = {"_class_name": "Flux2Pipeline", "tokenizer": ["transformers", kind]}
     (tmp_path / "model_index.json").write_text(json.dumps(index))
     assert "pip install torchvision" in error_of(load_stock_pipeline, str(tmp_path), torch.float32)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("memory_limit", [None, "auto"])
+def test_a_component_that_is_given_is_used_though_the_pipeline_calls_it_optional(ranks, layout, memory_limit, tmp_path):
+    CASES["wan-two-experts"].build().save_pretrained(tmp_path)
+    assert all(ranks.run(layout, _with_own_expert, tmp_path, memory_limit))
+
+
+def _with_own_expert(folder, memory_limit):
+    own = build("wan").transformer
+    return wrapper.load_pipeline(folder, memory_limit=memory_limit, transformer_2=own).transformer_2 is own

@@ -8,7 +8,7 @@ import torch
 import wrapper
 from tests.parity import assert_exact, build, call, compare, error_of
 from tests.tiny import CASES
-from wrapper.runtime import offload
+from wrapper.wrapping import offload
 
 OWN = torch.device("cpu", 1)
 

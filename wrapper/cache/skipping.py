@@ -84,7 +84,7 @@ class Skipping:
             change, size = _sum_over(ranks, torch.stack([torch.stack(pair) for pair in sums]).sum(0))
             self.skips = change < threshold * size
         span.skipped += self.skips
-        if forward.weights is not None and forward.assignment.takes_turns:
+        if forward.weights is not None and forward.weights.is_sharded and forward.assignment.takes_turns:
             computes = torch.tensor(
                 [not self.skips], dtype=torch.float32, device=next(forward.model.parameters()).device
             )

@@ -92,8 +92,11 @@ def share_random_state(mesh: Mesh, generators: Sequence[torch.Generator] = ()) -
     states = random_state(generators)
     joined = torch.cat(states)
     wait_on_host(cpu_group.broadcast(joined, 0), cpu_group)
-    parts = joined.split([len(state) for state in states])
-    for generator, state in zip((*_global_generators(), *generators), parts, strict=True):
+    set_random_state(joined.split([len(state) for state in states]), generators)
+
+
+def set_random_state(states: Sequence[Tensor], generators: Sequence[torch.Generator] = ()) -> None:
+    for generator, state in zip((*_global_generators(), *generators), states, strict=True):
         generator.set_state(state.clone())
 
 

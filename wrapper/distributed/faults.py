@@ -39,6 +39,7 @@ class FaultMonitor:
     ) -> None:
         self.timeout = timeout  # for a rank that is alive. It must be shorter than NCCL's, which ends the process.
         self.fault = ""  # why the groups were aborted, once they have been
+        self.errors: list[str] = []  # each rank's, if all have failed at the same point of the last call
         self._rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(cpu_group)
         self._groups = (cpu_group, *device_groups)  # every one in which this rank may wait for another
         self._backends = [dist.get_backend(group) for group in self._groups]
@@ -67,7 +68,7 @@ class FaultMonitor:
         if self.fault:
             raise RankError(f"The ranks are out of step since an earlier call. {self.fault} {_REMEDY}")
         with self._lock:
-            self._calls, self._counts_before = self._calls + 1, self._counts()
+            self._calls, self._counts_before, self.errors = self._calls + 1, self._counts(), []
         try:
             yield
             if self.fault:  # On NCCL, a collective that was cut short returns garbage.
@@ -107,6 +108,8 @@ class FaultMonitor:
         is_in_step = len(failures) == len(self._ranks) and len(counts) == len(dict(counts))
         if not is_in_step or isinstance(error, dist.DistBackendError):  # That leaves its communicator broken.
             self._give_up(self._adopted_fault() or _failure_text(self._rank, own))
+        else:
+            self.errors = [failure["error"] for failure in failures]
 
     def _explain(self, error: BaseException) -> str:
         """Why a wait in a collective has ended in `error`."""

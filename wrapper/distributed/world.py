@@ -5,8 +5,9 @@ import functools
 import gc
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ _LONGEST_TIMEOUT = 365 * 24 * 3600
 _NCCL_MARGIN = timedelta(seconds=60)  # NCCL's own timeout ends the process, so ours has to come first.
 
 _meeting_file: str | None = None
+_settings: dict[str, Any] | None = None  # of `initialize`, while the groups are all of its making
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ def initialize(
         >>> world = wrapper.initialize(cfg_degree=2, ulysses_degree=4)  # under torchrun --nproc_per_node=8
         >>> pipe = pipe.to(world.device)
     """
+    global _settings
     check_torch_version()
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     given = (ulysses_degree, ring_degree, cfg_degree, data_parallel_degree)
@@ -99,6 +102,8 @@ def initialize(
 
     device = claim_device()
     is_new = not is_initialized()
+    if not dist.is_initialized() or _settings is not None:
+        _settings = {**asdict(degrees), "timeout": timeout, "exchange": exchange}
     if is_new:
         _create_groups(degrees, device, timedelta(seconds=timeout))
     mesh = current_mesh()
@@ -131,6 +136,19 @@ def shutdown() -> None:
     _end(is_orderly=True)
 
 
+def can_restart() -> bool:
+    """Other replicas would not know of it, and groups that the user has made would be lost."""
+    return _settings is not None and _settings["data_parallel_degree"] == 1
+
+
+def restart() -> None:
+    """Make new groups like those that a fault has aborted. Every rank must call this."""
+    settings = _settings
+    assert settings is not None
+    shutdown()
+    initialize(**settings)
+
+
 def _shutdown_at_exit() -> None:
     """The others may be anywhere, and an orderly end would wait for them. Nothing tells us of a `sys.exit(1)`."""
     if hasattr(sys, "last_value") and is_initialized() and (monitor := current_mesh().monitor) is not None:
@@ -139,6 +157,8 @@ def _shutdown_at_exit() -> None:
 
 
 def _end(is_orderly: bool) -> None:
+    global _settings
+    _settings = None
     forget_mesh()
     if not dist.is_initialized():
         return

@@ -34,7 +34,6 @@ def advising(spec: PipelineSpec, degrees: Degrees, batch_size: int = 1) -> Itera
 def _remedies(spec: PipelineSpec, degrees: Degrees, batch_size: int, is_in_vae: bool) -> Iterator[str]:
     """Those that cost the least time come first."""
     config, replica = spec.config, degrees.ranks // degrees.data_parallel_degree
-    whole = gigabytes_of_weights(spec, 1)
     if batch_size > 1:
         yield "--batch_size 1"
     if config.dtype == "float32":
@@ -43,13 +42,10 @@ def _remedies(spec: PipelineSpec, degrees: Degrees, batch_size: int, is_in_vae: 
         yield "--use_parallel_vae"
     if is_in_vae and not config.enable_tiling:
         yield "--enable_tiling"
-    if replica > 1 and not (config.is_sharded or config.offload):
-        yield f"--shard_dit (a rank's weights fall from {whole:.1f} to {gigabytes_of_weights(spec, replica):.1f} GB)"
     if degrees.data_parallel_degree > 1:
         yield "a lower --data_parallel_degree, so that more ranks share each call"
-    in_its_place = ", in place of --shard_dit" * config.is_sharded
-    if not (config.offload or config.is_sharded or spec.is_modular):
-        yield f"--enable_model_cpu_offload (the card holds one model at a time, up to {whole:.1f} GB)"
-    if config.offload in (None, "model"):
-        yield f"--enable_group_cpu_offload{in_its_place} (the card holds a few layers)"
+    if config.places_itself:
+        yield "a lower --memory_limit, so that fewer weights stay on the card"
+    else:
+        yield "no flag for sharding or offloading, so that the weights are placed to fit"
     yield "a smaller size"

@@ -69,7 +69,7 @@ def with_defaults(asked: Settings, defaults: Mapping[str, Any]) -> Settings:
 def with_size(spec: PipelineSpec, asked: Settings, settings: Settings) -> Settings:
     """Where no size was asked for, a default one says only how large a result in the input's shape may be."""
     defaults, name = spec.defaults(settings.inputs), next(filter(settings.inputs.get, _SHAPING_INPUTS), None)
-    usual_height, usual_width = spec.usual_size(defaults)
+    usual_height, usual_width = spec.geometry.usual_size(defaults)
     height, width = settings.height or usual_height, settings.width or usual_width
     if settings.resize_input_images:
         return replace(settings, height=height, width=width)

@@ -101,6 +101,8 @@ def notices_for_layout(spec: PipelineSpec, degrees: Degrees) -> Iterator[str]:
     if degrees.ranks == degrees.data_parallel_degree:
         for name in filter(lambda name: getattr(config, name), _FOR_SEVERAL_RANKS):
             yield f"--{name} has no effect with one rank for each call."
+    if config.memory_limit and not config.places_itself:
+        yield "--memory_limit has no effect beside a flag for sharding or offloading."
     kept = [name for name in EXPERTS if not getattr(config, name)]
     if len(kept) == 1 and spec.denoiser_classes.keys() >= set(EXPERTS):
         yield f"This model has two experts, and one keeps the checkpoint's weights. --{kept[0]} replaces it."

@@ -17,6 +17,7 @@ from ..distributed.groups import gather_from_all_replicas
 from ..pool.worker import Worker
 from ..results.result import Result
 from ..runtime.adapter import denoisers_of
+from ..wrapping.repeating import only_once
 from .calls import Call
 from .runner import Runner, Text
 
@@ -39,6 +40,7 @@ class Comparison:
     panels: Result  # both results, and their difference, brightened
 
 
+@only_once()  # It divides the model on its way.
 def compare(call: Call, texts: Sequence[Text], worker: Worker) -> Comparison:
     """Every rank makes the one-rank result for itself, so that none waits for another beyond the timeout."""
     runner: Runner = worker.subject

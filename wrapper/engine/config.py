@@ -12,6 +12,7 @@ from ..cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, Taylor
 from ..costs import EXCHANGES, Exchange
 from ..degrees import Degrees
 from ..errors import UsageError
+from ..memory.choice import read_limit
 from ..pool.launch import Nodes
 from ..processes import is_rank
 from .declarations import COUNT, NATURAL, PORT, SECONDS, declaring, json_object
@@ -25,6 +26,11 @@ _ranks = declaring("ranks (unless given, all GPUs in the layout that `plan` mark
 _memory = declaring("memory")
 _speed = declaring("speed")
 _approximation = declaring("approximations", is_decisive=True)
+
+
+def _size(word: str) -> str:
+    read_limit(word)
+    return word
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,9 @@ class EngineConfig:
     master_port: int = _ranks(_TORCHRUNS_PORT, "at which the machines meet", limit=PORT)
     timeout: float = _ranks(600, "of a wait for a rank", limit=SECONDS, metavar="SECONDS")
 
+    memory_limit: str | None = _memory(
+        None, "what a rank may take of its card, such as 20GB (what is free)", read=_size, metavar="SIZE"
+    )
     use_parallel_vae: bool = _memory(False, "divide the VAE's work")
     enable_tiling: bool = _memory(False, "of the VAE", is_decisive=True)
     enable_slicing: bool = _memory(False, "of the VAE")
@@ -67,6 +76,7 @@ class EngineConfig:
     )
     use_torch_compile: bool = _speed(False, "compile the blocks")
 
+    quantize: str | None = _approximation(None, "the weights of the denoisers' blocks", choices=("fp8", "int8"))
     cache_method: str | None = _approximation(
         None, f"one of {', '.join(CACHES)}", metavar="NAME", shortcuts={"use_fbcache": "fbcache"}
     )
@@ -90,6 +100,8 @@ class EngineConfig:
         conflicts = {
             "Sharding and offloading cannot both hold the weights. Use one.": self.is_sharded and self.offload,
             "A GGUF file cannot be sharded. Leave out --shard_dit.": self.is_sharded and is_quantised,
+            "Quantised weights cannot be sharded. Leave out --shard_dit.": self.is_sharded and self.quantize,
+            "--quantize is for the model's own denoisers. Give a GGUF file in its place.": self.quantize and any(files),
             "--unet_warmup_steps needs --unet_mode.": self.unet_warmup_steps and not self.unet_mode,
             f"--node_rank must be less than --nnodes {self.nnodes}.": (self.node_rank or 0) >= self.nnodes,
         }
@@ -112,6 +124,11 @@ class EngineConfig:
     @property
     def is_sharded(self) -> bool:
         return self.shard_dit or (self.fully_shard_degree or 1) > 1
+
+    @property
+    def places_itself(self) -> bool:
+        """Whether no flag says where the weights go."""
+        return not (self.is_sharded or self.offload)
 
     @cached_property
     def cache(self) -> Cache | None:

@@ -1,7 +1,7 @@
 """The engine: it checks requests, loads the model on its ranks, and queues, runs and cancels calls."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -12,7 +12,9 @@ from weakref import WeakKeyDictionary
 from ..degrees import Degrees
 from ..errors import UsageError
 from ..hub import commit_of
+from ..memory.activations import Demand
 from ..memory.components import check_packages
+from ..memory.quantising import check_quantisation
 from ..pool.dispatcher import Dispatcher
 from ..pool.tasks import Task, message_for
 from ..results.records import FORMAT, Recipe, versions
@@ -38,6 +40,7 @@ class Engine:
         self.config, self._pool, self._rank_count = config, pool, rank_count
         self.spec = PipelineSpec(config)
         check_packages(self.spec.components)
+        check_quantisation(config.quantize)
         checks.check_config(self.spec)
         self._lengths = PromptLengths(self.spec)
         self._calls: WeakKeyDictionary[Settings, Call] = WeakKeyDictionary()
@@ -96,14 +99,23 @@ class Engine:
 
     def choose_layout(self, example: Request, count: int, notices: Iterable[str]) -> None:
         """For `count` requests like this one. It says what it has chosen, and then the notices."""
-        whole = self.call_for(example.settings).whole(example.negative_prompt)
+        self._example = whole = self.call_for(example.settings).whole(example.negative_prompt)
         self.degrees = self.spec.degrees(self.spec.workload(whole, count), self._rank_count)
         say(f"Layout: {self.degrees}{'' if self.config.degrees else ' (chosen; `dit-wrapper plan` lists the others)'}")
         for notice in dict.fromkeys([*notices, *checks.notices_for_layout(self.spec, self.degrees)]):
             say(f"Note: {notice}")
 
-    def load(self, settings: Settings, more_loras: Sequence[str] = (), divide: bool = True) -> None:
-        """Wait until the ranks can make requests. They load the pipeline for these settings, and derive any other."""
+    def load(
+        self,
+        settings: Settings,
+        more_loras: Sequence[str] = (),
+        divide: bool = True,
+        largest: Mapping[str, int] | None = None,
+    ) -> None:
+        """Wait until the ranks can make requests. They load the pipeline for these settings, and derive any other.
+
+        `largest` has the arguments of the largest call that may come, where they differ.
+        """
         config, loras = self.config, (*settings.lora, *more_loras)
         sources = filter(None, (config.source, config.controlnet, *(split_expert(lora)[1] for lora in loras)))
         checkpoint = Checkpoint(
@@ -112,6 +124,7 @@ class Engine:
             loras,
             settings.flow_shift or config.defaults.get("flow_shift"),
             {source: commit_of(source) for source in sources},
+            tuple(Demand.of(self._example | dict(more), self.spec.geometry) for more in [{}, *filter(None, [largest])]),
         )
         with self.advising():
             options = {"timeout": config.timeout, "exchange": config.exchange}

@@ -21,6 +21,7 @@ def load(config: EngineConfig, checkpoint: Checkpoint, divide: bool, worker: Wor
     if divide:
         worker.subject.divide()
         worker.subject.compile()
+        worker.subject.place()
 
 
 def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, worker: Worker) -> list[Result]:
@@ -28,7 +29,7 @@ def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, work
     runner: Runner = worker.subject
 
     def show(step: Step) -> None:
-        if is_due(step, previews) and not runner.config.offload:  # Moving the models would take longer than it gains.
+        if is_due(step, previews) and not runner.moves_models:  # Moving the models would take longer than it gains.
             output = preview(pipe, arguments, step, "strength" in call.pipeline_defaults)
             worker.tell(runner.results(output, call)[0].as_bytes())
 

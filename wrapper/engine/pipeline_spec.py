@@ -5,7 +5,6 @@ import importlib
 import inspect
 import runpy
 from collections.abc import Callable, Collection, Mapping
-from math import isqrt
 from typing import Any
 
 import diffusers
@@ -19,6 +18,7 @@ from ..errors import UsageError
 from ..families import check_is_plan
 from ..hub import commit_of
 from ..memory.components import class_names_in, dropped_by
+from ..memory.geometry import USUAL_FRAMES, USUAL_SIDE, Geometry, first_setting
 from ..memory.modular import is_modular, modular_pipeline, read_index, saved_components
 from ..plans.language import LOCAL
 from ..plans.paths import find
@@ -29,7 +29,6 @@ from ..wrapping.division import plan_of
 from .config import EngineConfig
 
 _VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
-_USUAL_SIDE = 1024
 
 
 class PipelineSpec:
@@ -95,7 +94,7 @@ class PipelineSpec:
     @property
     def has_alpha(self) -> bool:
         """Whether its pictures, given and made, have a channel for transparency."""
-        return _first(getattr(self.shell, "vae", None), "input_channels", "in_channels") == 4
+        return first_setting(getattr(self.shell, "vae", None), "input_channels", "in_channels") == 4
 
     def is_guided(self, arguments: Mapping[str, Any]) -> bool:
         """For all of a call's arguments, with the defaults."""
@@ -106,14 +105,9 @@ class PipelineSpec:
         vars(as_in_a_call).update({**vars(self.shell), "_guidance_scale": 0, **scales})
         return is_guided(as_in_a_call, arguments)
 
-    def usual_size(self, defaults: Mapping[str, Any]) -> tuple[int, int]:
-        """The height and width that the pipeline makes if it is given none."""
-
-        def side(name: str) -> int:
-            latent = _first(self.denoiser, f"sample_{name}", "sample_size")
-            return defaults.get(name) or (latent * self._vae_ratio if isinstance(latent, int) else _USUAL_SIDE)
-
-        return side("height"), side("width")
+    @functools.cached_property
+    def geometry(self) -> Geometry:
+        return Geometry(self.denoiser, getattr(self.shell, "vae", None))
 
     @property
     def has_one_size(self) -> bool:
@@ -121,37 +115,20 @@ class PipelineSpec:
 
     @functools.cached_property
     def token_side(self) -> int:
-        """In pixels. Some pipelines fold patches into the channels themselves."""
-        config = self.denoiser.config
-        channels = _first(getattr(self.shell, "vae", None), "latent_channels", "z_dim") or 1
-        folded = isqrt((config.get("out_channels") or config.get("in_channels") or 0) // channels)
-        patch = int(torch.tensor(config.get("all_patch_size") or config.get("patch_size") or 1).max())
-        return self._vae_ratio * max(patch, folded, 1)
-
-    @property
-    def _vae_ratio(self) -> int:
-        vae = getattr(self.shell, "vae", None)
-        stages = _first(vae, "block_out_channels", "dim_mult") or range(4)
-        return _first(vae, "scale_factor_spatial", "spatial_compression_ratio") or 2 ** (len(stages) - 1)
-
-    @property
-    def frames_per_token(self) -> int:
-        names = ("scale_factor_temporal", "temporal_compression_ratio", "temporal_expansions")
-        return int(torch.tensor(_first(getattr(self.shell, "vae", None), *names) or 4).prod())
+        """In pixels."""
+        return self.geometry.token_side
 
     def workload(self, arguments: Mapping[str, Any], prompts: int) -> Workload:
         """Its tokens are those of the image or video that is made. The text's and the inputs' are not known yet."""
-        rows, columns = (
-            max(1, (arguments.get(side) or _USUAL_SIDE) // self.token_side) for side in ("height", "width")
-        )
-        frames = ((arguments.get("num_frames") or 49) - 1) // self.frames_per_token + 1 if self.makes_video else 1
+        height, width = (arguments.get(side) or USUAL_SIDE for side in ("height", "width"))
+        frames = (arguments.get("num_frames") or USUAL_FRAMES) if self.makes_video else 1
         if (degrees := self.config.degrees) and degrees.ranks == degrees.data_parallel_degree:
             heads, guided = 1, False  # Nothing is divided, so a model with no plan will do.
         else:
             plan = plan_of(self.denoiser)
             heads = 1 if plan.layers else head_count(self_attention(self.denoiser)[0])  # Bands trade no heads.
             guided = bool(plan.pipelines) and self.is_guided(arguments)
-        return Workload(heads, frames * rows * columns, guided, prompts)
+        return Workload(heads, self.geometry.tokens(height, width, frames), guided, prompts)
 
     def degrees(self, workload: Workload, ranks: int) -> Degrees:
         degrees = self.config.degrees or workload.layouts(ranks)[0]
@@ -190,7 +167,7 @@ def self_attention(model: nn.Module) -> list[nn.Module]:
 
 
 def head_count(layer: nn.Module) -> int:
-    return _first(layer, "heads", "num_heads", "num_attention_heads") or 1
+    return first_setting(layer, "heads", "num_heads", "num_attention_heads") or 1
 
 
 @functools.cache
@@ -198,12 +175,6 @@ def defaults_of(function: Callable[..., object]) -> dict[str, Any]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     named = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
     return {item.name: None if item.default is item.empty else item.default for item in named}
-
-
-def _first(module: nn.Module | None, *names: str) -> Any:
-    """Models have several names for the same thing, in their attributes or their configuration."""
-    known = {} if module is None else {**getattr(module, "config", {}), **vars(module)}
-    return next(filter(None, map(known.get, names)), None)
 
 
 def _diffusers_class(name: str) -> type:

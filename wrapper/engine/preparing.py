@@ -1,5 +1,6 @@
 """Loading a pipeline on this rank, and giving it what the configuration asks for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,10 @@ from ..cache.feature import enable_cache
 from ..distributed.mesh import current_mesh
 from ..errors import UsageError
 from ..families import parallelize
-from ..memory.loading import load_pipeline, load_stock_pipeline
+from ..memory.activations import Demand
+from ..memory.fitting import Form, load_on_host, switch_on
+from ..memory.loading import load_pipeline
+from ..memory.mapped import map_single_file
 from ..memory.sharding import shard_weights
 from ..memory.vae import parallelize_vae
 from ..runtime.adapter import models_of, stepping_models_of
@@ -32,36 +36,25 @@ class Checkpoint:
     loras: tuple[str, ...]  # that stay loaded
     flow_shift: float | None
     commits: Commits
+    demands: tuple[Demand, ...]  # The first must fit. The weights are placed for the last that does.
 
 
-def load(config: EngineConfig, checkpoint: Checkpoint, sharded: bool) -> DiffusionPipeline:
-    dtype, revision, parts = getattr(torch, config.dtype), checkpoint.commits[config.source], {}
-    first_denoiser = next(iter(checkpoint.denoiser_classes))
+def load(config: EngineConfig, checkpoint: Checkpoint, sharded: bool, limit: float) -> DiffusionPipeline:
+    """On the host, unless it is sharded."""
+    dtype, revision = getattr(torch, config.dtype), checkpoint.commits[config.source]
     if config.plan:
-        register_own_plan(config.plan, checkpoint.denoiser_classes[first_denoiser])
-    if config.controlnet:
-        parts["controlnet"] = diffusers.AutoModel.from_pretrained(
-            config.controlnet, torch_dtype=dtype, revision=checkpoint.commits[config.controlnet]
-        )
-    for name, file in ((first_denoiser, config.transformer), ("transformer_2", config.transformer_2)):
-        if file:
-            quantisation = diffusers.GGUFQuantizationConfig(compute_dtype=dtype) if file.endswith(".gguf") else None
-            parts[name] = checkpoint.denoiser_classes[name].from_single_file(
-                file,
-                config=config.source,
-                config_revision=revision,
-                subfolder=name,
-                torch_dtype=dtype,
-                quantization_config=quantisation,
-            )
-    pipeline_class = checkpoint.pipeline_class
+        register_own_plan(config.plan, next(iter(checkpoint.denoiser_classes.values())))
+    parts, pipeline_class = (
+        given_parts(config, checkpoint.denoiser_classes, checkpoint.commits),
+        checkpoint.pipeline_class,
+    )
     if sharded and not config.variant:  # A variant is read whole, and then sharded.
         pipe = load_pipeline(config.source, dtype=dtype, pipeline_class=pipeline_class, revision=revision, **parts)
     else:
-        pipe = load_stock_pipeline(config.source, dtype, pipeline_class, config.variant, revision, **parts)
-    for name in ("enable_tiling", "enable_slicing"):
-        if getattr(config, name):
-            getattr(pipe.vae, name)()
+        pipe = load_on_host(
+            config.source, form_of(config, pipeline_class, revision), parts, limit, checkpoint.demands[0]
+        )
+    switch_on(pipe.vae, vae_switches(config))
     if config.attention_backend:
         for model in stepping_models_of(pipe):
             model.set_attention_backend(config.attention_backend)
@@ -70,16 +63,37 @@ def load(config: EngineConfig, checkpoint: Checkpoint, sharded: bool) -> Diffusi
     return pipe
 
 
-def place(pipe: DiffusionPipeline, config: EngineConfig, device: torch.device) -> None:
+def given_parts(config: EngineConfig, denoiser_classes: Mapping[str, Any], commits: Commits) -> dict[str, Any]:
+    """The components that flags put in place of the checkpoint's own."""
+    dtype, parts = getattr(torch, config.dtype), {}
+    if config.controlnet:
+        parts["controlnet"] = diffusers.AutoModel.from_pretrained(
+            config.controlnet, torch_dtype=dtype, revision=commits[config.controlnet]
+        )
+    for name, file in ((next(iter(denoiser_classes)), config.transformer), ("transformer_2", config.transformer_2)):
+        if file:
+            own = {"config": config.source, "config_revision": commits[config.source], "subfolder": name}
+            parts[name] = map_single_file(denoiser_classes[name], file, dtype, **own)
+    return parts
+
+
+def form_of(config: EngineConfig, pipeline_class: type, revision: str | None) -> Form:
+    quantize: Any = config.quantize
+    return Form(getattr(torch, config.dtype), pipeline_class, revision, config.variant, quantize, vae_switches(config))
+
+
+def vae_switches(config: EngineConfig) -> tuple[str, ...]:
+    return tuple(name for name in ("enable_tiling", "enable_slicing") if getattr(config, name))
+
+
+def offload(pipe: DiffusionPipeline, config: EngineConfig, device: torch.device) -> None:
     if config.offload == "group":
         # With streams, each rank would keep a pinned copy of all weights in the host's memory.
         streams = {"use_stream": True, "low_cpu_mem_usage": True} if device.type == "cuda" else {}
         for model in models_of(pipe).values():
             apply_group_offloading(model, device, offload_type="leaf_level", **streams)
-    elif config.offload:
-        getattr(pipe, f"enable_{config.offload}_cpu_offload")(device=device)
     else:
-        pipe.to(device)
+        getattr(pipe, f"enable_{config.offload}_cpu_offload")(device=device)
 
 
 def variant_of(pipe: DiffusionPipeline, pipeline_class: type[DiffusionPipeline]) -> DiffusionPipeline:

@@ -1,5 +1,6 @@
 """A pipeline on this rank, set up as the configuration says, and called as each call does."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,14 @@ from ..distributed.mesh import current_mesh
 from ..distributed.world import World
 from ..errors import UsageError
 from ..inputs.media import read_inputs
-from ..memory.loading import hide_progress_bars
+from ..memory.choice import read_limit
+from ..memory.fitting import fit
+from ..memory.machine import limit_for
+from ..memory.stock import hide_progress_bars
 from ..results.result import Result
 from ..runtime.adapter import denoisers_of, guiders_of
+from ..screen import say
+from ..wrapping.call import mesh_of
 from ..wrapping.pipeline import take_over_calls
 from . import preparing
 from .calls import Call
@@ -38,12 +44,17 @@ class Runner:
         """Loads the pipeline, with everything that does not depend on the layout."""
         self.config, self.world = config, world
         hide_progress_bars(keep_loading=world.rank == 0)
-        self.pipe = preparing.load(config, checkpoint, sharded)
+        mesh, self._demands = current_mesh(), checkpoint.demands
+        limit = limit_for(mesh, read_limit(config.memory_limit or "auto")) if config.places_itself else math.inf
+        self.pipe = preparing.load(config, checkpoint, sharded, limit)
         self._loras = Loras(self.pipe, checkpoint.loras, checkpoint.commits)
         self._scheduler, self._guider = self.pipe.scheduler, guiders_of(self.pipe).get("guider")
         preparing.with_flow_shift(self._scheduler, checkpoint.flow_shift)  # It raises before the first call.
-        if not sharded or current_mesh().size == 1:
-            preparing.place(self.pipe, config, world.device)
+        self._placing = fit(self.pipe, limit, mesh) if config.places_itself else None
+        if config.offload:
+            preparing.offload(self.pipe, config, world.device)
+        elif self._placing is None and not (sharded and mesh.size > 1):
+            self.pipe.to(world.device)
         self._variants, self._is_divided = {checkpoint.pipeline_class: self.pipe}, False
         self._set_up(self.pipe)
         self._last_used = self.pipe
@@ -57,6 +68,21 @@ class Runner:
         self._is_divided = True
         for pipe in self._variants.values():
             preparing.divide(pipe, self.config)
+
+    def place(self) -> None:
+        """Before the first call, for the largest demand that fits."""
+        if self._placing is not None:
+            for demand in reversed(self._demands[1:]):
+                try:
+                    return self._placing.place(self.pipe, demand, mesh_of(self.pipe))
+                except UsageError as error:
+                    say(f"Note: The largest request that is allowed would be refused. {error}")
+            self._placing.place(self.pipe, self._demands[0], mesh_of(self.pipe))
+
+    @property
+    def moves_models(self) -> bool:
+        placement = None if self._placing is None else self._placing.placement
+        return bool(self.config.offload) or (placement is not None and placement.kind not in ("resident", "shared"))
 
     def prepare(self, call: Call, texts: Sequence[Text]) -> tuple[DiffusionPipeline, dict[str, Any]]:
         """The pipeline, with all that is no argument set for this call, and the arguments."""
@@ -99,6 +125,8 @@ class Runner:
         hide_progress_bars(pipe)
         preparing.add_cache(pipe, self.config)
         take_over_calls(pipe)  # So that its steps can be watched, on one rank too.
+        if self._placing is not None:
+            self._placing.add_to(pipe)
         if self._is_divided:
             preparing.divide(pipe, self.config)
 
@@ -108,7 +136,7 @@ class Runner:
             self._set_up(self._variants[pipeline_class])
         pipe = self._variants[pipeline_class]
         if pipe is not self._last_used and self.config.offload == "model":  # A pipeline frees only what it has hooked.
-            preparing.place(pipe, self.config, self.world.device)
+            preparing.offload(pipe, self.config, self.world.device)
         self._last_used = pipe
         return pipe
 

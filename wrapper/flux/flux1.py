@@ -40,6 +40,7 @@ PLAN = Plan(
     outputs={"": Gather("image")},
     attention=ATTENTION,
     blocks=dict.fromkeys(BLOCKS, TWO_STREAMS),
+    tokenless=(f"{BLOCKS[0]}.norm1.linear", f"{BLOCKS[0]}.norm1_context.linear", f"{BLOCKS[1]}.norm.linear"),
     guidance=TwoCalls(output_shape),
     pipelines=("diffusers.pipelines.flux",),
     refused_processors={

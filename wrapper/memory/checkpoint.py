@@ -1,6 +1,7 @@
 """Reading one model's safetensors files, and of each sharded weight only this rank's rows."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +9,45 @@ import accelerate
 import torch
 from diffusers import ModelMixin
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from ..consistency.weights import WeightSample
 from ..distributed.cards import own_device
-from ..errors import CheckpointError, UnsupportedError
+from ..errors import CheckpointError
 
 _REMEDY = "Download or save the checkpoint again."
 
+Index = dict[str, tuple[Path, list[int]]]  # the file and the shape of each weight
 
-def index_weights(folder: Path) -> dict[str, tuple[Path, list[int]]]:
-    """The file and shape of each weight in a model's folder. It reads only headers, and raises for a damaged file."""
-    stem = "model" if any(folder.glob("model*.safetensors*")) else "diffusion_pytorch_model"
-    files, index = [folder / f"{stem}.safetensors"], folder / f"{stem}.safetensors.index.json"
-    if index.exists():
-        files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-    weights: dict[str, tuple[Path, list[int]]] = {}
+
+def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
+    """A model's safetensors files, of the variant if it has one. Empty if its weights are in another form."""
+    for infix in (f".{variant}", "") if variant else ("",):
+        for stem in ("diffusion_pytorch_model", "model"):
+            if (index := folder / f"{stem}.safetensors.index{infix}.json").exists():
+                return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+            if (file := folder / f"{stem}{infix}.safetensors").exists():
+                return [file]
+        if variant and any(folder.glob(f"*.{variant}*")):
+            break
+    return []
+
+
+def index_weights(folder: Path) -> Index:
+    return index_files(weight_files(folder) or [folder / "diffusion_pytorch_model.safetensors"])
+
+
+def index_dtypes(files: list[Path]) -> set[torch.dtype]:
+    index_files(files)  # For its errors.
+    return {weight.dtype for file in files for weight in load_file(file).values() if weight.ndim > 1}
+
+
+def index_files(files: list[Path]) -> Index:
+    """It reads only headers, and raises for a damaged file."""
+    weights: Index = {}
     for file in files:
         try:
             with safe_open(file, "pt") as opened:
@@ -42,18 +64,13 @@ def read_json(file: Path) -> dict[str, Any]:
         raise CheckpointError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
 
 
-def empty_model(model_class: type[ModelMixin], folder: Path, dtype: torch.dtype) -> ModelMixin:
-    """The diffusers model that `folder` describes, with weights on the meta device in the dtypes they will have."""
-    config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
-        raise UnsupportedError(
-            f"{folder / 'config.json'} is of a quantised model. Load it unsharded, with from_pretrained."
-        )
+def empty_model(model_class: type[ModelMixin], config: Mapping[str, Any], dtype: torch.dtype) -> ModelMixin:
+    """With its weights on the meta device, in the dtypes that they will have."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)  # As diffusers does, so that computed buffers come out the same.
     try:
         with accelerate.init_empty_weights(include_buffers=False):
-            model = model_class.from_config(config)
+            model = model_class.from_config(dict(config))
     finally:
         torch.set_default_dtype(default)
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -64,10 +81,13 @@ def empty_model(model_class: type[ModelMixin], folder: Path, dtype: torch.dtype)
 
 
 def check_weights(model: ModelMixin, folder: Path) -> None:
+    check_shapes(model.state_dict(), index_weights(folder), weight_files(folder), folder)
+
+
+def check_shapes(expected: Mapping[str, Tensor], weights: Index, files: list[Path], folder: Path) -> None:
     """Weights that the model does not use are ignored, as `from_pretrained` does: some checkpoints have them."""
-    weights, expected = index_weights(folder), model.state_dict()
     for name, tensor in expected.items():
-        file, shape = weights.get(name) or (_files(folder), None)
+        file, shape = weights.get(name) or (_listed(files), None)
         if shape != list(tensor.shape):
             raise CheckpointError(
                 f"{file} does not match {folder / 'config.json'}: {name} should have the shape {list(tensor.shape)}, "
@@ -98,10 +118,14 @@ def load_whole(model_class: type[ModelMixin | PreTrainedModel], folder: Path, dt
     model, report = model_class.from_pretrained(
         folder, torch_dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )
-    if misfits := [*report["missing_keys"], *report["mismatched_keys"]]:
-        raise CheckpointError(f"{_files(folder)} does not match {folder / 'config.json'} at {misfits[0]}. {_REMEDY}")
+    refuse_misfits(report, weight_files(folder), folder)
     return model
 
 
-def _files(folder: Path) -> str:
-    return ", ".join(sorted({str(file) for file, _ in index_weights(folder).values()}))
+def refuse_misfits(report: Mapping[str, Any], files: list[Path], folder: Path) -> None:
+    if misfits := [*report["missing_keys"], *report["mismatched_keys"]]:
+        raise CheckpointError(f"{_listed(files)} does not match {folder / 'config.json'} at {misfits[0]}. {_REMEDY}")
+
+
+def _listed(files: list[Path]) -> str:
+    return ", ".join(map(str, files))

@@ -1,27 +1,29 @@
-"""Loading a pipeline straight into its parallel, sharded form."""
+"""Loading a pipeline straight into its parallel form: placed within a limit, or sharded."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import huggingface_hub.utils
 import torch
 import transformers
 from diffusers import DiffusionPipeline, ModularPipeline
-from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
 from torch import nn
 
-from ..compat import looping_blocks
 from ..distributed.cards import own_device
 from ..distributed.mesh import Mesh, current_mesh
+from ..errors import UnsupportedError, UsageError
 from ..runtime.adapter import DENOISERS, STEPPING_MODELS, is_text_encoder
 from ..wrapping.division import divide, plan_of
+from .activations import Demand
 from .checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
-from .components import ClassNames, Dtypes, check_nothing_is_dropped, check_packages, class_names_in, dtypes_for
-from .modular import is_modular, load_other_components, model_folders, modular_pipeline, read_index
+from .choice import checked_limit
+from .components import Dtypes, dtypes_for
+from .fitting import Form, fit, limit_with, load_on_host
+from .modular import is_modular, load_other_components, model_folders, modular_pipeline
+from .quantising import Quantisation
 from .sharding import shard, shard_weights
+from .stock import checked_components, named_class
 
 
 def load_pipeline(
@@ -30,97 +32,75 @@ def load_pipeline(
     dtype: torch.dtype = torch.bfloat16,
     pipeline_class: type[DiffusionPipeline | ModularPipeline] = DiffusionPipeline,
     revision: str | None = None,
+    memory_limit: str | int | None = None,
+    quantize: Quantisation | None = None,
     **components: Any,
 ) -> DiffusionPipeline | ModularPipeline:
-    """Load a pipeline with its tokens divided, and its denoisers and text encoders sharded.
+    """Load a pipeline with its tokens divided. Every rank of the replica must make this call.
 
-    Each rank reads only its own rows of a denoiser's weights. Every rank of the replica must make this call.
+    With a `memory_limit`, the ranks of a machine share one copy of the weights, and each call places them in the
+    fastest way that fits. With none, the denoisers and text encoders are sharded, and must be safetensors.
 
     Args:
-        model: A hub id or a folder, with safetensors weights.
+        model: A hub id or a folder.
         dtype: Of the weights. A VAE that its publisher keeps in fp32, such as Wan's, stays so.
         pipeline_class: By default the class that the checkpoint names. `ModularPipeline` asks for its modular form.
         revision: A branch, tag or commit on the hub.
+        memory_limit: What a rank may take of its card: "auto" for what is free, a size such as "20GB", or bytes.
+        quantize: "fp8" or "int8", an approximation, for the denoisers' blocks. It needs a `memory_limit`, and torchao.
         components: These replace the checkpoint's own, as in `from_pretrained`.
 
     Returns:
-        The pipeline, on this rank's device.
+        The pipeline, which runs on this rank's device. Do not move it.
 
     Raises:
+        UsageError: Nothing fits the limit, or an argument makes no sense.
         CheckpointError: A file is missing or damaged, or does not match its configuration.
         UnsupportedError: The denoiser has no plan or is quantised, `pipeline_class` has no place for one of the
             checkpoint's models, or a component needs a package that is not installed.
 
     Example:
-        >>> pipe = wrapper.load_pipeline("Wan-AI/Wan2.2-T2V-A14B-Diffusers")
+        >>> pipe = wrapper.load_pipeline("Wan-AI/Wan2.2-T2V-A14B-Diffusers", memory_limit="auto")
     """
     mesh = current_mesh()
+    if memory_limit is None:
+        if quantize:
+            raise UsageError('Quantised weights cannot be sharded. Give memory_limit="auto" as well.')
+        return _load_sharded(str(model), dtype, pipeline_class, revision, components, mesh)
     with mesh.collective_call():
-        kinds = _checked_components(str(model), pipeline_class, revision, components)
+        limit = limit_with(components.values(), checked_limit(memory_limit), mesh)
+        pipe = load_on_host(
+            str(model), Form(dtype, pipeline_class, revision, None, quantize), components, limit, Demand()
+        )
+        fit(divide(pipe) if mesh.size > 1 else pipe, limit, mesh)
+    return pipe
+
+
+def _load_sharded(
+    model: str, dtype: torch.dtype, pipeline_class: Any, revision: str | None, components: dict[str, Any], mesh: Mesh
+) -> DiffusionPipeline | ModularPipeline:
+    """Each rank reads only its own rows of a denoiser's weights."""
+    with mesh.collective_call():
+        kinds = checked_components(model, pipeline_class, revision, components)
         dtypes = dtypes_for(kinds, dtype)
-        if is_modular(str(model), pipeline_class, revision):
-            pipe = modular_pipeline(str(model), revision)
+        if is_modular(model, pipeline_class, revision):
+            pipe = modular_pipeline(model, revision)
             components |= _load_models(model_folders(pipe, components), dtypes, mesh)
             load_other_components(pipe, components, dtypes)
         else:
             folder = Path(model)
             if not folder.is_dir():
-                folder = Path(pipeline_class.download(str(model), revision=revision, use_safetensors=True))
+                folder = Path(pipeline_class.download(model, revision=revision, use_safetensors=True))
             components |= _load_models(_model_folders(folder, components), dtypes, mesh)
-            pipe = pipeline_class.from_pretrained(folder, torch_dtype=dtype, **components)
+            pipe = named_class(model, pipeline_class, revision).from_pretrained(folder, torch_dtype=dtype, **components)
         mesh.barrier()
     return shard_weights(divide(pipe), text_encoders=True)
-
-
-def load_stock_pipeline(
-    model: str,
-    dtype: torch.dtype,
-    pipeline_class: Any = DiffusionPipeline,
-    variant: str | None = None,
-    revision: str | None = None,
-    **components: Any,
-) -> DiffusionPipeline | ModularPipeline:
-    """Whole and unwrapped, on the CPU."""
-    warnings.filterwarnings("ignore", "`torch_dtype`")  # The oldest diffusers that we support ignores `dtype`.
-    kinds = _checked_components(model, pipeline_class, revision, components)
-    dtypes = dtypes_for(kinds, dtype)
-    if not is_modular(model, pipeline_class, revision):
-        return pipeline_class.from_pretrained(
-            model, torch_dtype=dict(dtypes), variant=variant, revision=revision, **components
-        )
-    pipe = modular_pipeline(model, revision)
-    load_other_components(pipe, components, dtypes, **({"variant": variant} if variant else {}))
-    return pipe
-
-
-def hide_progress_bars(pipe: DiffusionPipeline | ModularPipeline | None = None, keep_loading: bool = False) -> None:
-    """Those of this pipeline, and of the libraries. Every rank would show its own."""
-    transformers.utils.logging.disable_progress_bar()  # It turns the hub's off too.
-    if keep_loading:
-        diffusers.utils.logging.enable_progress_bar()
-        huggingface_hub.utils.enable_progress_bars()
-    else:
-        diffusers.utils.logging.disable_progress_bar()
-    if isinstance(pipe, ModularPipeline):  # Its own method reaches only the outermost blocks.
-        for block in looping_blocks(pipe):
-            if isinstance(block, LoopSequentialPipelineBlocks):
-                block.set_progress_bar_config(disable=True)
-    elif pipe is not None:
-        pipe.set_progress_bar_config(disable=True)
-
-
-def _checked_components(model: str, pipeline_class: type, revision: str | None, given: dict[str, Any]) -> ClassNames:
-    kinds = class_names_in(read_index(model, revision))
-    to_load = {name: kind for name, kind in kinds.items() if name not in given}
-    check_packages(to_load)
-    check_nothing_is_dropped(pipeline_class, to_load)
-    return kinds
 
 
 def _load_models(sources: dict[str, tuple[type, Path]], dtypes: Dtypes, mesh: Mesh) -> dict[str, nn.Module]:
     """Each from its class and folder."""
     others = {name: source for name, source in sources.items() if name not in STEPPING_MODELS}
-    denoisers = {name: empty_model(*sources[name], dtypes[name]) for name in STEPPING_MODELS if name in sources}
+    denoisers = {name: _empty_denoiser(*sources[name], dtypes[name]) for name in STEPPING_MODELS if name in sources}
     for name, denoiser in denoisers.items():  # Before anything slow.
         check_weights(denoiser, sources[name][1])
         if name in DENOISERS:
@@ -133,6 +113,14 @@ def _load_models(sources: dict[str, tuple[type, Path]], dtypes: Dtypes, mesh: Me
         if shards is not None:
             shards.note_filled(origin)
     return denoisers | _load_in_turns(others, dtypes, mesh)
+
+
+def _empty_denoiser(model_class: Any, folder: Path, dtype: torch.dtype) -> Any:
+    if (config := read_json(folder / "config.json")).get("quantization_config"):
+        raise UnsupportedError(
+            f'{folder / "config.json"} is of a quantised model, which cannot be sharded. Give memory_limit="auto".'
+        )
+    return empty_model(model_class, config, dtype)
 
 
 def _load_in_turns(sources: dict[str, tuple[type, Path]], dtypes: Dtypes, mesh: Mesh) -> dict[str, nn.Module]:

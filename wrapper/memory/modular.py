@@ -53,7 +53,7 @@ def saved_components(pipe: ModularPipeline) -> dict[str, Any]:
 def model_folders(pipe: ModularPipeline, given: Mapping[str, Any]) -> dict[str, tuple[type, Path]]:
     """The class and folder of each component that has weights, less those that were given."""
     return {
-        name: (spec.type_hint, _folder(spec.pretrained_model_name_or_path, spec.subfolder or "", spec.revision))
+        name: (spec.type_hint, folder_of(spec.pretrained_model_name_or_path, spec.subfolder or "", spec.revision))
         for name, spec in saved_components(pipe).items()
         if name not in given and issubclass(spec.type_hint, nn.Module)
     }
@@ -70,7 +70,7 @@ def load_other_components(pipe: ModularPipeline, given: Mapping[str, Any], dtype
     pipe.update_components(**given)
 
 
-def _folder(repository: str, subfolder: str, revision: str | None) -> Path:
+def folder_of(repository: str, subfolder: str, revision: str | None) -> Path:
     if not Path(repository).is_dir():
         patterns = [str(Path(subfolder, f"*.{suffix}")) for suffix in ("json", "safetensors")]
         repository = snapshot_download(repository, revision=revision, allow_patterns=patterns)

@@ -105,6 +105,8 @@ class _ShardState(Evidence):
 class Shards:
     """The `Weights` of a sharded model."""
 
+    is_sharded = True
+
     def __init__(self, model: nn.Module) -> None:
         mesh = current_mesh()
         self.group = mesh.device_group
@@ -126,10 +128,10 @@ class Shards:
                     holder.set_custom_all_gather(_GatherInPlace())  # type: ignore[operator]
                 vars(block)["_holder"] = holder
         self.dtype = self._first_shard().dtype
-        self._agreed = self._latest = self._sample_shards()
+        self._agreed = self._latest = self.sample()
 
     def evidence(self) -> Evidence:
-        self._latest = self._sample_shards()
+        self._latest = self.sample()
         return _ShardState(self.origin, self._latest != self._agreed)
 
     def note_agreement(self) -> None:
@@ -138,10 +140,10 @@ class Shards:
     def note_filled(self, origin: WeightSample) -> None:
         """The model was sharded while it was empty, and has now been given these weights."""
         self.origin = origin
-        self._agreed = self._latest = self._sample_shards()
+        self._agreed = self._latest = self.sample()
 
     @torch.no_grad()
-    def _sample_shards(self) -> bytes:
+    def sample(self) -> bytes:
         weights = (weight for block in self.blocks for weight in block.parameters() if isinstance(weight, DTensor))
         return WeightSample({str(index): weight.to_local() for index, weight in enumerate(weights)}).samples.tobytes()
 
@@ -168,12 +170,18 @@ class Shards:
     def make_whole(self) -> None:
         self._drop_prefetch()
         for block in self.blocks:
-            if vars(block).pop("_holder", None) is None:
-                continue
             for module in block.modules():
                 for name, weight in module.named_parameters(recurse=False):
                     if isinstance(weight, DTensor):
                         module.register_parameter(name, nn.Parameter(weight.full_tensor(), weight.requires_grad))
+        self.let_go()
+
+    def let_go(self) -> None:
+        """For when the blocks have whole weights again. It talks to no other rank."""
+        self.prefetch = None
+        for block in self.blocks:
+            vars(block).pop("_holder", None)
+            for module in block.modules():
                 # FSDP2 has left hooks here that put its own parameters back.
                 for hooks in (module._state_dict_pre_hooks, module._load_state_dict_pre_hooks):
                     for key, hook in list(hooks.items()):

@@ -1,5 +1,6 @@
 """Sharding a pipeline's weights, and refusing what cannot be done to shards."""
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
@@ -10,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ..compat import is_offloaded, uncompiled
 from ..distributed.cards import own_device
-from ..distributed.mesh import current_mesh
+from ..distributed.mesh import Mesh, current_mesh
 from ..errors import UnsupportedError
 from ..runtime.adapter import (
     is_text_encoder,
@@ -23,7 +24,7 @@ from ..runtime.features import Feature, feature_of
 from ..wrapping.offload import OFFLOAD_METHODS
 from ..wrapping.parallel_model import ParallelModel
 from ..wrapping.pipeline import Pipeline, add_feature
-from .sharded_weights import Shards
+from .sharded_weights import Shards, block_lists, shardable
 
 _NEEDS_WHOLE_WEIGHTS = (
     "{} needs whole weights, and these are sharded. "
@@ -67,6 +68,48 @@ def shard_weights(pipe: Pipeline, *, text_encoders: bool = False) -> Pipeline:
     return pipe.to(own_device())
 
 
+def can_be_sharded(model: nn.Module) -> bool:
+    return all(type(weight) in (nn.Parameter, DTensor) and weight.element_size() > 1 for weight in model.parameters())
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return (parallel := ParallelModel.of(model)) is not None and isinstance(parallel.weights, Shards)
+
+
+class ShardsForNow:
+    """Shards of denoisers whose blocks wait on the host. They can be undone there, even after a fault."""
+
+    def __init__(self, pipe: DiffusionPipeline) -> None:
+        self._pipe, self._models = pipe, stepping_models_of(pipe)
+        # FSDP2 moves the parameters that it is given.
+        self._whole = [
+            (module, name, nn.Parameter(weight.data, weight.requires_grad))
+            for model in self._models
+            for block in itertools.chain.from_iterable(block_lists(model))
+            for sharded in [shardable(block)]
+            for module in block.modules()
+            for name, weight in module.named_parameters(recurse=False)
+            if weight in sharded
+        ]
+        _Sharding(text_encoders=False).apply(pipe)
+        self._shards = [shard(model.to(own_device())) for model in self._models]
+        self._samples = [shards.sample() for shards in self._shards]
+
+    def fit(self, pipe: DiffusionPipeline, mesh: Mesh) -> bool:
+        return stepping_models_of(pipe) == self._models and self._shards[0].group is mesh.device_group
+
+    def have_changed(self) -> bool:
+        return [shards.sample() for shards in self._shards] != self._samples
+
+    def undo(self) -> None:
+        for module, name, weight in self._whole:
+            module.register_parameter(name, weight)
+        for model, shards in zip(self._models, self._shards, strict=True):
+            shards.let_go()
+            ParallelModel.on(model).weights = None
+        _allow_again(self._pipe, *self._models)
+
+
 def shard(model: nn.Module) -> Shards:
     parallel = ParallelModel.on(model)
     if not isinstance(parallel.weights, Shards):
@@ -93,9 +136,7 @@ class _Sharding(Feature):
             )
 
     def remove(self, pipe: DiffusionPipeline) -> None:
-        for owner in (pipe, *self._models(pipe)):
-            for name in _REFUSED:
-                vars(owner).pop(name, None)
+        _allow_again(pipe, *self._models(pipe))
 
     def _models(self, pipe: DiffusionPipeline) -> list[nn.Module]:
         encoders = [uncompiled(model) for name, model in models_of(pipe).items() if is_text_encoder(name)]
@@ -106,12 +147,16 @@ def _check(pipe: DiffusionPipeline, model: nn.Module) -> None:
     refuse_whole_compilation(pipe, model, "sharded weights are gathered")
     if is_offloaded(model):
         raise UnsupportedError(_NOT_WITH_OFFLOADING)
-    for weight in model.parameters():
-        if type(weight) not in (nn.Parameter, DTensor) or weight.element_size() == 1:
-            raise UnsupportedError(
-                f"{type(model).__name__} has quantised weights, which cannot be sharded. "
-                "Shard the unquantised model, or use the quantised one with wrapper.parallelize(pipe) alone."
-            )
+    if not can_be_sharded(model):
+        raise UnsupportedError(
+            f"{type(model).__name__} has quantised weights, which cannot be sharded. "
+            "Shard the unquantised model, or use the quantised one with wrapper.parallelize(pipe) alone."
+        )
+
+
+def _allow_again(*owners: object) -> None:
+    for owner, name in itertools.product(owners, _REFUSED):
+        vars(owner).pop(name, None)
 
 
 def _refuse(message: str, *args: object, **kwargs: object) -> NoReturn:

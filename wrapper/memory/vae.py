@@ -5,6 +5,7 @@ ours: distvae's replace the modules for good, and its group norm is slower than 
 scramble a channels-last band, so each gets a contiguous one.
 """
 
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -22,13 +23,13 @@ from ..consistency.models import ModelState
 from ..distributed.agreement import check_agreement
 from ..distributed.layout import Layout
 from ..distributed.mesh import current_mesh
-from ..errors import UnsupportedError
+from ..errors import UnsupportedError, WrapperError
 from ..plans.language import Methods, Plan
 from ..plans.registry import import_file_for
 from ..plans.validation import validate_plan
 from ..reports import note_fallback
 from ..runtime.adapter import check_is_pipeline
-from ..runtime.features import Feature
+from ..runtime.features import Feature, feature_of
 from ..runtime.generation import IN_CALLBACK, current_generation
 from ..runtime.planned_forward import PlannedForward
 from ..runtime.replacement import innermost_forward
@@ -76,22 +77,41 @@ def parallelize_vae(pipe: Pipeline) -> Pipeline:
         >>> wrapper.parallelize_vae(wrapper.parallelize(pipe))
     """
     check_is_pipeline(pipe)
-    _checked_halves(pipe)
+    _checked_halves(getattr(pipe, "vae", None))
     return add_feature(pipe, _ParallelVae()) if current_mesh().size > 1 else pipe
 
 
+def can_be_divided(vae: nn.Module) -> bool:
+    try:
+        return bool(_checked_halves(vae))
+    except WrapperError:
+        return False
+
+
+def divide_vae_in_calls(pipe: DiffusionPipeline) -> None:
+    """For a user who has not asked for it, and may still call the VAE on one rank alone."""
+    if feature_of(pipe, _ParallelVae) is None:
+        add_feature(pipe, _ParallelVae(only_in_calls=True))
+
+
+@dataclass(frozen=True)
 class _ParallelVae(Feature):
+    only_in_calls: bool = False
+
     def __str__(self) -> str:
         return "the parallel VAE"
 
     def apply(self, pipe: DiffusionPipeline) -> None:
-        for half, plan in _checked_halves(pipe).items():
+        if self.only_in_calls and not can_be_divided(pipe.vae):  # It has been replaced.
+            return
+        for half, plan in _checked_halves(pipe.vae).items():
             forward = _DividedForward.on(half)
             forward.plan, forward.unit = plan, _rows_in_a_unit(uncompiled(pipe.vae), half)
+            forward.only_in_calls = self.only_in_calls
 
 
-def _checked_halves(pipe: DiffusionPipeline) -> dict[nn.Module, Plan]:
-    vae = uncompiled(getattr(pipe, "vae", None))
+def _checked_halves(vae: Any) -> dict[nn.Module, Plan]:
+    vae = uncompiled(vae)
     for base in type(vae).__mro__:
         import_file_for(base.__module__)
     plans = next((_plans[base] for base in type(vae).__mro__ if base in _plans), None)
@@ -119,20 +139,24 @@ def _rows_in_a_unit(vae: ModelMixin, half: nn.Module) -> int:
 
 
 class _DividedForward(PlannedForward):
-    __slots__ = ("unit",)
+    __slots__ = ("only_in_calls", "unit")
+    only_in_calls: bool
     unit: int
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "unit": self.unit}
+        return {**super().__getstate__(), "unit": self.unit, "only_in_calls": self.only_in_calls}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.unit = state["unit"]
+        self.unit, self.only_in_calls = state["unit"], state["only_in_calls"]
 
     @torch.compiler.disable
     def __call__(self, sample: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         generation = current_generation.get()
-        if self.is_removed or generation is IN_CALLBACK or torch.is_grad_enabled():
+        is_alone = generation is IN_CALLBACK or (
+            self.only_in_calls and (generation is None or generation.mesh.size == 1)
+        )
+        if self.is_removed or is_alone or torch.is_grad_enabled():
             with self.lock:
                 return self.__wrapped__(sample, *args, **kwargs)
         mesh, model = current_mesh(), self.model

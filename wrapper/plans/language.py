@@ -192,6 +192,8 @@ class Plan:
         reads: Further arguments that the plan's functions rely on, so that a renaming is noticed.
         layers: For each class of layer that mixes tokens, a function that gives methods in place of its own.
         blocks: The main lists of blocks, in the order that they run.
+        tokenless: Linear layers in the blocks that get the same input on every rank, such as those that modulate by
+            the timestep. Where memory is short, each rank keeps only some of their rows.
         guidance: How the pipelines run their two branches.
         pipelines: The packages, modules or classes whose denoising loops are known to keep to `guidance`.
         keeps_keys: Whether the model keeps a branch's keys from its first step, so that the branch must stay with the
@@ -216,6 +218,7 @@ class Plan:
     reads: tuple[str, ...] = ()
     layers: Mapping[type, LayerRule] = field(default_factory=dict)
     blocks: Mapping[str, Blocks] = field(default_factory=dict)
+    tokenless: tuple[str, ...] = ()
     guidance: TwoCalls | Batched | None = None
     pipelines: tuple[str, ...] = ()
     keeps_keys: bool = False

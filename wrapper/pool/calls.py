@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
+    from ..memory.quantising import Quantisation
     from .worker import Worker
 
 
@@ -53,24 +54,42 @@ def generators_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.G
     return list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)))
 
 
-def load(source: str | Callable[[], Any], revision: str | None, dtype: torch.dtype, worker: "Worker") -> None:
-    from ..compat import is_offloaded
+def load(
+    source: str | Callable[[], Any],
+    revision: str | None,
+    dtype: torch.dtype,
+    memory_limit: float | None,
+    quantize: "Quantisation | None",
+    worker: "Worker",
+) -> None:
     from ..distributed.mesh import current_mesh
     from ..families import parallelize
-    from ..memory.loading import hide_progress_bars, load_stock_pipeline
-    from ..runtime.adapter import check_is_pipeline, models_of
+    from ..memory.fitting import fit, limit_with
+    from ..memory.loading import load_pipeline
+    from ..memory.placement import placing_of
+    from ..memory.stock import hide_progress_bars
+    from ..runtime.adapter import check_is_pipeline, denoisers_of, models_of
 
     hide_progress_bars(keep_loading=worker.world.rank == 0)
-    pipe = source() if callable(source) else load_stock_pipeline(source, dtype, revision=revision)
-    check_is_pipeline(pipe)
-    if not any(map(is_offloaded, models_of(pipe).values())):
-        pipe.to(worker.world.device)
+    if callable(source):
+        check_is_pipeline(pipe := source())
+    else:
+        limit = int(memory_limit) if memory_limit else "auto"
+        pipe = load_pipeline(source, dtype=dtype, revision=revision, memory_limit=limit, quantize=quantize)
     hide_progress_bars(pipe)
-    worker.subject = parallelize(pipe) if current_mesh().size > 1 else pipe
+    mesh = current_mesh()
+    worker.subject = parallelize(pipe) if mesh.size > 1 else pipe
+    if not denoisers_of(pipe):
+        pipe.to(worker.world.device)
+    elif placing_of(pipe) is None:
+        fit(pipe, limit_with(models_of(pipe).values(), memory_limit, mesh), mesh)
 
 
 def apply(function: Callable[[Any], object], seed: int, worker: "Worker") -> object:
+    from ..wrapping.repeating import only_once
+
     torch.manual_seed(seed)  # So that it draws the same on each rank, and again after a restart.
-    result = function(worker.subject)
+    with only_once():
+        result = function(worker.subject)
     # Many functions return the pipeline or the model that they have changed, which would bring all of its weights.
     return None if result is worker.subject or isinstance(result, torch.nn.Module) else result

@@ -6,7 +6,7 @@ import secrets
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tqdm.auto import tqdm
@@ -16,6 +16,7 @@ from ..costs import Exchange
 from ..degrees import Degrees, Workload, check_settings
 from ..errors import ArgumentTypeError, UsageError
 from ..hub import commit_of
+from ..memory.choice import checked_limit
 from ..processes import is_rank
 from . import calls
 from .dispatcher import Dispatcher
@@ -34,6 +35,8 @@ class Pool:
     Args:
         model: A hub id, a folder, one of the command's aliases, or a function that returns a pipeline.
         dtype: Of the weights, unless `model` is a function.
+        memory_limit: What a rank may take of its card, such as "20GB". By default it is what the card has free.
+        quantize: "fp8" or "int8", an approximation, for the denoisers' blocks. Not where `model` is a function.
         ulysses_degree: As in `initialize`, like the rest. There are as many ranks as the degrees multiply to or, with
             no degree, as there are cards.
 
@@ -51,6 +54,8 @@ class Pool:
         model: str | os.PathLike[str] | Callable[[], Any],
         *,
         dtype: torch.dtype = torch.bfloat16,
+        memory_limit: str | int = "auto",
+        quantize: Literal["fp8", "int8"] | None = None,
         ulysses_degree: int | None = None,
         ring_degree: int | None = None,
         cfg_degree: int | None = None,
@@ -64,7 +69,10 @@ class Pool:
         check_settings(timeout, exchange)
         degrees = _degrees((ulysses_degree, ring_degree, cfg_degree, data_parallel_degree), workload)
         source = _source(model)
-        load = partial(calls.load, source, None if callable(source) else commit_of(source), dtype)
+        if quantize and callable(source):
+            raise UsageError("A pool quantises only what it loads itself. Quantise the pipeline in your function.")
+        revision = None if callable(source) else commit_of(source)
+        load = partial(calls.load, source, revision, dtype, checked_limit(memory_limit), quantize)
         self._bar_settings: dict[str, Any] = {}
         self._dispatcher = Dispatcher(partial(StartedRanks, degrees.ranks))
         self._close = weakref.finalize(self, self._dispatcher.close)

@@ -17,6 +17,7 @@ from ..distributed.mesh import current_mesh, is_initialized
 from ..distributed.world import World, initialize, meet_in_file, meeting_store, shutdown
 from ..errors import RankError
 from ..runtime.watching import Step
+from ..wrapping.repeating import repeating
 from . import wire
 from .tasks import Failure, Progress
 from .wire import Channel, Kind
@@ -84,13 +85,17 @@ class Worker:
             self._channel.send(kind, parts)
 
     def _run(self, parts: wire.Parts) -> tuple[Kind, wire.Parts]:
-        mesh = current_mesh() if is_initialized() else None
-        try:
-            with nullcontext() if mesh is None else mesh.collective_call():
+        def attempt() -> object:
+            with current_mesh().collective_call() if is_initialized() else nullcontext():
                 function: Callable[[Worker], object] = wire.unpack(parts)
-                result = function(self)
+                return function(self)
+
+        had_groups = is_initialized()
+        try:
+            result = repeating(attempt)
             return Kind.RESULT, wire.pack(result if self.world.should_save else None)
         except BaseException as error:
+            mesh = current_mesh() if had_groups and is_initialized() else None
             is_in_step = mesh is not None and not (mesh.monitor and mesh.monitor.fault) and _card_works()
             kept = None if isinstance(error, _Cancelled) else _portable(error)
             return Kind.FAILURE, wire.pack(Failure(self._rank, kept, traceback.format_exc(), is_in_step))

@@ -139,9 +139,13 @@ def is_guided(pipe: DiffusionPipeline, arguments: Mapping[str, Any]) -> bool:
     return any(negative is not None for negative in negatives) and arguments["true_cfg_scale"] > 1
 
 
-def refuse_whole_compilation(pipe: DiffusionPipeline, model: nn.Module, reason: str) -> None:
+def is_compiled_whole(pipe: DiffusionPipeline, model: nn.Module) -> bool:
     is_replaced = any(item is not model and uncompiled(item) is model for item in models_of(pipe).values())
-    if is_replaced or is_compiled_in_place(model):
+    return is_replaced or is_compiled_in_place(model)
+
+
+def refuse_whole_compilation(pipe: DiffusionPipeline, model: nn.Module, reason: str) -> None:
+    if is_compiled_whole(pipe, model):
         raise UnsupportedError(
             f"{type(model).__name__} is compiled as a whole, but {reason} between its blocks. "
             "Use its compile_repeated_blocks() instead."

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
 from diffusers import DiffusionPipeline
 
-from ..plans.language import Plan
+from ..distributed.mesh import Mesh
+from ..plans.language import Arguments, Plan
 from ..reports import Report
 from .events import Listener
 
@@ -24,8 +26,19 @@ class Feature(Listener):
         """What it is, with its settings. All ranks must give the same text."""
         raise NotImplementedError
 
+    def detail(self) -> str:
+        """A line for `describe`, on what it does at present."""
+        return ""
+
     def apply(self, pipe: DiffusionPipeline) -> None:
         """Check everything, and then patch. It runs again before each call, because models may have been replaced."""
+
+    def begin_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> None:
+        """All ranks come here once they have agreed on the call, and every feature is applied."""
+
+    def make_room(self) -> bool:
+        """All ranks come here when a call has run out of memory. Returns whether it is worth making again."""
+        return False
 
     def remove(self, pipe: DiffusionPipeline) -> None:
         """Undo what `apply` did, apart from replaced forwards."""
@@ -37,6 +50,7 @@ class Setup:
 
     plans: Mapping[type, Plan] = field(default_factory=dict)  # by the model's class
     features: Mapping[type, Feature] = field(default_factory=dict)
+    device: torch.device | None = None  # on which it runs, if its weights do not show that
     report: Report | None = None  # of the last call
 
 

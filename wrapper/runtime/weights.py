@@ -11,7 +11,9 @@ from ..distributed.agreement import Evidence
 class Weights(Protocol):
     """They are fetched block by block."""
 
-    def evidence(self) -> Evidence:
+    is_sharded: bool  # whether all ranks must fetch the same blocks, in the same order
+
+    def evidence(self) -> Evidence | None:
         """What the ranks compare in place of the weights that they cannot read."""
 
     def note_agreement(self) -> None:

@@ -48,7 +48,7 @@ def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
     if spec.makes_video and not (own["height"] or own["width"]):  # Many video models are good at only a few sizes.
         own |= {"height": flags.height, "width": flags.width}
     if isinstance(fields, VideoFields) and fields.seconds and not own["num_frames"]:
-        stride, rate = spec.frames_per_token, service.engine.call_for(replace(flags, fps=own["fps"])).fps
+        stride, rate = spec.geometry.frames_per_token, service.engine.call_for(replace(flags, fps=own["fps"])).fps
         own["num_frames"] = 1 + stride * round(fields.seconds * rate / stride)  # One frame, and then whole tokens.
     own["inputs"] = {**flags.inputs, **uploads.inputs}
     if uploads.clear_part and "mask_image" not in own["inputs"] and not (spec.makes_video or spec.has_alpha):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -66,7 +67,9 @@ class Service:
             engine.check([self.flags._replace(settings=replace(self.flags.settings, lora=each, lora_scale=()))])
         engine.choose_layout(self.flags, 1, [*self._notices, *notices])
         engine.recipe(replace(self.flags.settings, lora=(*self.flags.settings.lora, *loras), lora_scale=()))
-        engine.load(self.flags.settings, loras)
+        side = math.isqrt(self.config.max_pixels)
+        frames = {"num_frames": self.config.max_frames} if engine.spec.makes_video else {}
+        engine.load(self.flags.settings, loras, largest={"height": side, "width": side, **frames})
         self.has_loaded = True
 
     async def keep_trying(self) -> None:

@@ -5,15 +5,17 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
+from ..compat import tree_leaves
 from ..consistency.callbacks import CallbackCheck
 from ..consistency.foreign_results import ForeignResultsCheck
 from ..consistency.loop import LoopCheck
 from ..consistency.proof import PlanProof
 from ..consistency.start import ModelsCheck, OnAnyRank, compare_pipeline_call
-from ..distributed.agreement import share_random_state
+from ..distributed.agreement import random_state, set_random_state, share_random_state
 from ..distributed.mesh import ALONE, Mesh, current_mesh
 from ..errors import UnsupportedError
 from ..plans.foreign_code import replaced_forward
@@ -27,12 +29,24 @@ from .choosing_guidance import guidance_for
 from .offload import freeing_the_card_on_error
 from .parallel_model import ParallelModel
 from .proxies import CallbackProxy
+from .repeating import noting_call, repeating
 
 
 def call_pipeline(pipe: DiffusionPipeline, loop: type, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """Run the `__call__` of `loop`, which is the pipeline's stock class or one of its bases."""
+    generators = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
+    states = random_state(generators)
+
+    def attempt() -> Any:
+        set_random_state(states, generators)  # A call that is repeated draws the same noise.
+        return _call_once(pipe, loop, args, kwargs)
+
+    return repeating(attempt)
+
+
+def _call_once(pipe: DiffusionPipeline, loop: type, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     mesh = mesh_of(pipe)
-    with mesh.collective_call():
+    with noting_call(list(setup_of(pipe).features.values()), mesh), mesh.collective_call():
         call = inspect.signature(loop.__call__).bind(pipe, *args, **kwargs)
         call.apply_defaults()
         generation = _begin(pipe, loop, adapter.named_arguments(call), mesh)
@@ -74,6 +88,9 @@ def _begin(pipe: DiffusionPipeline, loop: type, arguments: Arguments, mesh: Mesh
     features = sorted(setup_of(pipe).features.values(), key=str)  # The ranks may have added them in other orders.
     for feature in features:
         feature.apply(pipe)
+    mesh.connect()
+    for feature in features:
+        feature.begin_call(pipe, arguments, mesh)
     plans = plans_of(pipe)
     guidance = guidance_for(pipe, loop, plans, arguments, mesh, ranks.learning)
     checks: list[Listener] = []
@@ -83,7 +100,6 @@ def _begin(pipe: DiffusionPipeline, loop: type, arguments: Arguments, mesh: Mesh
         callbacks = CallbackCheck(mesh, pipe, arguments, ranks.has_callback, foreign)
         checks = [callbacks, foreign, results, PlanProof(), LoopCheck(mesh, plans, arguments, foreign)]
         checks += [ModelsCheck(pipe)] if ranks.has_callback else []
-    mesh.connect()
     share_random_state(mesh)
 
     generation = Generation(mesh, plans, guidance, [*checks, *features], pipe)

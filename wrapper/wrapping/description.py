@@ -76,6 +76,7 @@ def _pipeline_lines(pipe: DiffusionPipeline) -> Iterator[str]:
                 yield f"Your code gets whole tensors, and both guidance branches: {type(model).__name__} at {foreign}"
     features = [str(feature) for feature in setup.features.values()]
     yield f"Features: {'; '.join(features) or 'none'}"
+    yield from filter(None, (feature.detail() for feature in setup.features.values()))
     yield from _report_lines(setup.report)
 
 

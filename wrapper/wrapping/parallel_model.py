@@ -34,7 +34,11 @@ class ParallelModel(PlannedForward):
 
     @property
     def needs_ranks(self) -> bool:
-        return self.plan is not None or self.weights is not None
+        return self.plan is not None or self._is_sharded
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.weights is not None and self.weights.is_sharded
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -65,7 +69,7 @@ class ParallelModel(PlannedForward):
             forward = generation.begin_forward(model, arguments, len(args))
             if forward.assignment.computes:
                 generation.attach(forward, stack)
-            elif self.weights is not None:
+            elif self._is_sharded:
                 generation.guidance.note_skipped(partial(self._keep_up, generation, forward))
             stock = self.__wrapped__ if forward.assignment.computes else None
             end = partial(generation.end_forward, forward)

@@ -81,6 +81,7 @@ def _parallel_class(stock: type) -> type[DiffusionPipeline]:
         "__module__": stock.__module__,
         "__doc__": stock.__doc__,
         "_stock_class": stock,
+        "device": property(lambda pipe: setup_of(pipe).device or stock.device.__get__(pipe)),  # type: ignore[attr-defined]
         "scheduler": Followed(SchedulerProxy),
         **{name: Followed(GuiderProxy) for name in GUIDERS},
         **{name: on_own_device(getattr(stock, name)) for name in OFFLOAD_METHODS if hasattr(stock, name)},

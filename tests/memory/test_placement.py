@@ -1,0 +1,247 @@
+"""Every placement gives the stock result, with everything that a user may add."""
+
+import copy
+import itertools
+from unittest.mock import patch
+
+import diffusers
+import pytest
+import torch
+
+import wrapper
+from harness import ranks as rank_process
+from harness.tensors import distance
+from tests.layouts import some_of
+from tests.memory import placed
+from tests.memory.placed import KINDS, ComputingOnlyOnTheCard, build, kind_of, only_weights_count
+from tests.parity import TOLERANCE, error_of, result_of
+from tests.runtime.test_changes import _lora_weights
+from wrapper.memory import activations, mapped
+from wrapper.memory.blocks import is_on_card, size_in, slots_of
+from wrapper.memory.choice import RESERVE
+from wrapper.memory.placement import placing_of
+from wrapper.runtime.adapter import models_of
+
+PIXELS = {"output_type": "pt"}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("placed")
+
+    def folder_of(name):
+        if not (root / name).exists():
+            build(name).save_pretrained(root / name)
+        return root / name
+
+    return folder_of
+
+
+@rank_process.once
+def stock_result(name):
+    return result_of(name, build(name), **PIXELS)
+
+
+@pytest.mark.parametrize("layout", some_of(["U1", "U2", "U3", "C2", "C2xU2"], "U2", "C2"))
+@pytest.mark.parametrize("name", ["flux-controlnet", "qwen", "wan-two-experts", "zimage", "sdxl"])
+def test_each_placement_is_exact_and_keeps_to_its_room(ranks, layout, name, folders):
+    has_rows = name in ("flux-controlnet", "qwen") and "U" in layout and layout != "U1"
+    kinds = ["resident", "in turn", "streamed", *["rows"] * has_rows]
+    for results in ranks.run(layout, _in_each_placement, name, folders(name), kinds):
+        assert list(results) == kinds
+        assert all(error < TOLERANCE and 0 < used <= 1 for error, used in results.values()), results
+
+
+@only_weights_count()
+def _in_each_placement(name, folder, kinds):
+    pipe, results = placed.load(name, folder, "resident"), {}
+    for kind in kinds:
+        placing, held = placing_of(placed.lowered(pipe, kind)), []
+
+        @wrapper.tokenwise
+        def weigh(*_, held=held):
+            slots = itertools.chain(*map(slots_of, models_of(pipe).values()))
+            held.append(size_in(slot for slot in slots if is_on_card(slot.weight, rank_process.world.device)))
+
+        handles = [model.register_forward_hook(weigh) for model in (*models_of(pipe).values(), pipe.vae.decoder)]
+        with ComputingOnlyOnTheCard(pipe):
+            error = distance(result_of(name, pipe, **PIXELS), stock_result(name))
+        results[kind_of(pipe)] = error, max(held) / (placing.limit * (1 - RESERVE))
+        for handle in handles:
+            handle.remove()
+    return results
+
+
+def _with_a_lora(pipe):
+    weights = _lora_weights("flux", 0)
+    for key, size in (("A", (2, 32)), ("B", (192, 2))):  # It modulates, so it may be divided by rows.
+        weights[f"transformer.transformer_blocks.0.norm1.linear.lora_{key}.weight"] = torch.full(size, 0.2)
+    pipe.load_lora_weights(weights, adapter_name="a")
+
+
+CHANGES = {
+    "a LoRA": _with_a_lora,
+    "a cache": lambda pipe: wrapper.enable_cache(pipe, wrapper.FirstBlockCache(threshold=10)),
+    "a fused LoRA": lambda pipe: (pipe.fuse_lora(), pipe.unload_lora_weights()),
+    "one row": lambda pipe: pipe.transformer.transformer_blocks[0].ff.net[2].weight.data[3].add_(1),
+}
+
+
+@pytest.mark.parametrize("layout", some_of(["U2", "C2xU2"], "U2"))
+@pytest.mark.parametrize("kind", KINDS)
+def test_loras_caches_guidance_and_edits(ranks, layout, kind, folders):
+    for errors, kinds in ranks.run(layout, _changed, folders("flux"), kind):
+        assert max(errors) < TOLERANCE and kinds[0] == kind, errors
+
+
+@only_weights_count()
+def _changed(folder, kind):
+    pipe, stock, errors, kinds = placed.load("flux", folder, kind), build("flux"), [], []
+
+    def compare():
+        errors.append(distance(*(result_of("flux", each, num_inference_steps=3, **PIXELS) for each in (pipe, stock))))
+        kinds.append(kind_of(pipe))
+
+    compare()
+    for change in list(CHANGES.values())[: 2 if kind == "shards" else None]:  # Shards cannot be fused.
+        change(pipe), change(stock)
+        placed.lowered(pipe, kind) if kind in ("rows", "shards") else None
+        compare()
+    placed.lowered(pipe, "streamed")  # What was edited on the card now leaves it.
+    compare()
+    wrapper.restore(pipe), wrapper.restore(stock)
+    return [*errors, distance(result_of("flux", pipe), result_of("flux", stock))], kinds
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_compiled_blocks_share_their_graph_wherever_their_weights_are(ranks, layout, folders):
+    for errors, graphs in ranks.run(layout, _compiled, folders("qwen")):
+        assert max(errors) < TOLERANCE and graphs == [1, 2]
+
+
+@only_weights_count()
+def _compiled(folder):
+    pipe, errors, graphs, counts = placed.load("qwen", folder, "streamed"), [], [], []
+    torch.compiler.reset()
+    pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=lambda graph, _: graphs.append(0) or graph)
+    call = {"negative_prompt_embeds": None, "negative_prompt_embeds_mask": None}
+    for kind in ("streamed", "rows"):
+        with rank_process.untraced():
+            errors.append(
+                distance(*(result_of("qwen", each, **call) for each in (placed.lowered(pipe, kind), build("qwen"))))
+            )
+        counts.append(len(graphs))
+    return errors, counts
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+def test_quantised_weights_are_torchaos_and_stream(ranks, layout, quantize, folders):
+    for errors, effect in ranks.run(layout, _quantised, folders("flux"), quantize):
+        assert max(errors) < TOLERANCE < effect < 0.1
+
+
+@only_weights_count()
+def _quantised(folder, kind):
+    from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
+
+    stock, pipe = build("flux"), placed.load("flux", folder, "resident", quantize=kind)
+    for blocks in (stock.transformer.transformer_blocks, stock.transformer.single_transformer_blocks):
+        quantize_(
+            blocks, (Int8WeightOnlyConfig if kind == "int8" else Float8WeightOnlyConfig)(set_inductor_config=False)
+        )
+    expected = result_of("flux", stock, **PIXELS)
+    results = [result_of("flux", placed.lowered(pipe, each), **PIXELS) for each in ("resident", "streamed")]
+    return [distance(result, expected) for result in results], distance(expected, stock_result("flux"))
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+@pytest.mark.parametrize(("kind", "failing"), [("resident", [0, 1]), ("rows", [1]), ("shards", [0])])
+def test_a_call_that_runs_out_of_memory_steps_down_and_is_repeated(ranks, layout, kind, failing, folders):
+    for error, peaks, last_error in ranks.run(layout, _out_of_memory, folders("flux"), kind, failing):
+        assert error < TOLERANCE and len(peaks) == 2 and peaks[1] < peaks[0] and "no room" in last_error
+
+
+@only_weights_count()
+def _out_of_memory(folder, kind, failing):
+    pipe, peaks = placed.load("flux", folder, kind), []
+
+    @wrapper.tokenwise
+    def note(*_):
+        if (peak := placing_of(pipe).placement.peak) not in peaks:
+            peaks.append(peak)
+
+    @wrapper.tokenwise
+    def fail(*_):
+        if failing is None or (len(peaks) == 1 and rank_process.world.rank in failing):
+            raise torch.OutOfMemoryError("There is no room.")
+
+    pipe.transformer.x_embedder.register_forward_hook(note)
+    pipe.transformer.single_transformer_blocks[0].proj_mlp.register_forward_hook(fail)
+    error, seen = distance(result_of("flux", pipe, **PIXELS), stock_result("flux")), list(peaks)
+    failing = None  # At the last step down, the error is the caller's.
+    return error, seen, error_of(result_of, "flux", pipe)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_each_call_is_placed_for_its_own_size(ranks, layout, folders):
+    for placements, error, refusal, is_decoded_alone in ranks.run(layout, _sizes, folders("flux")):
+        assert placements == [("resident", False), ("resident", True)] and error < TOLERANCE
+        assert "This call needs about" in refusal and is_decoded_alone
+
+
+def _sizes(folder):
+    pipe = wrapper.load_pipeline(folder, dtype=torch.float32, memory_limit="1GB")
+    placing, placements = placing_of(pipe), []
+    for _ in range(2):
+        sizes = {"height": 256, "width": 256, "num_inference_steps": 1, **PIXELS}
+        result = result_of("flux", pipe, **sizes)
+        placements.append((placing.placement.kind, placing.placement.divides_vae))
+        placing.limit, placing.last = 0.8 * placing.placement.peak, None
+    latents = torch.ones(1, pipe.vae.config.latent_channels, 4, 4, device=rank_process.world.device)
+    with torch.no_grad():
+        is_decoded_alone = rank_process.world.rank > 0 or bool(pipe.vae.decode(latents).sample.isfinite().all())
+    error = distance(result, result_of("flux", build("flux"), **sizes))
+    return placements, error, error_of(result_of, "flux", pipe, height=2048, width=2048), is_decoded_alone
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_limit_that_nothing_fits_is_refused_before_any_weight_is_read(ranks, layout, folders):
+    for too_low, no_unit, no_limit in ranks.run(layout, _refusals, folders("flux")):
+        assert "needs about" in too_low and "memory_limit must be" in no_unit and "cannot be sharded" in no_limit
+
+
+def _refusals(folder):
+    with patch.object(mapped, "safe_open", side_effect=AssertionError):
+        options = [{"memory_limit": "10KB"}, {"memory_limit": 20}, {"quantize": "int8"}]
+        return [error_of(wrapper.load_pipeline, folder, **each) for each in options]
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_models_called_alone_a_copy_and_the_users_own_offloading(ranks, layout, folders):
+    for errors, passes, description in ranks.run(layout, _outside_a_call, folders("flux")):
+        assert max(errors) < TOLERANCE and "Placement: by your own offloading" in description
+        assert passes[0] == 0 < passes[-1]
+
+
+@only_weights_count()
+def _outside_a_call(folder):
+    pipe, stock, device = placed.load("flux", folder, "streamed"), build("flux"), rank_process.world.device
+    result_of("flux", pipe)
+    errors, kept = [], []
+    for _ in range(3):  # An encoder that runs again and again stays on the card.
+        embeddings = [each.text_encoder_2(torch.arange(5)[None].to(device))[0] for each in (pipe, stock)]
+        errors.append(distance(*(each.detach() for each in embeddings)))
+        kept.append(sum(is_on_card(weight, device) for weight in pipe.text_encoder_2.encoder.block.parameters()))
+    errors.append(distance(result_of("flux", copy.deepcopy(pipe), **PIXELS), stock_result("flux")))
+    pipe.enable_model_cpu_offload(device=device)
+    errors.append(distance(result_of("flux", pipe, **PIXELS), stock_result("flux")))
+    return errors, kept, wrapper.describe(pipe)
+
+
+@pytest.mark.parametrize("kind", ["AutoencoderKL", "AutoencoderKLWan", "AutoencoderKLQwenImage"])
+def test_the_main_vaes_are_tried_on_the_meta_device(kind):
+    with torch.device("meta"):
+        geometry = activations.Geometry(None, getattr(diffusers, kind)())
+    small, large = (activations.of_vae(geometry, activations.Demand(side, side))[0] for side in (256, 512))
+    assert large == 4 * small > 0

@@ -1,0 +1,190 @@
+"""Choosing where the weights go, from sizes and speeds alone. All sizes are in bytes. Nothing here needs torch."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from math import ceil
+from typing import Literal, NamedTuple
+
+from ..errors import UsageError
+
+# An expert denoises some of the steps. A companion, such as a ControlNet, runs beside it in each of them.
+Role = Literal["expert", "companion", "encoder", "other"]
+Kind = Literal["shared", "resident", "in turn", "rows", "shards", "streamed"]
+
+RESERVE = 0.06  # of the limit, for the allocator's fragments and the libraries' workspaces
+_BLOCKS_IN_FLIGHT = 2  # when they are streamed: one runs while the next arrives
+_BLOCKS_GATHERED = 3  # when they are sharded: those two, and the buffer that the second arrives in
+_UNITS = {"KB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    role: Role
+    total: int
+    blocks: tuple[int, ...] = ()  # the parts that can leave the card, in the order that they run
+    fixed: int = 0  # the rest
+    tokenless: int = 0  # those of the blocks' weights that can be divided by rows
+    activations: int = 0
+    divided_activations: int | None = None  # of a VAE that can be cut into bands
+
+    @property
+    def denoises(self) -> bool:
+        return self.role in ("expert", "companion")
+
+
+class Machine(NamedTuple):
+    limit: float  # of what a rank may take of its card
+    row_ranks: int = 1  # that run each forward together
+    shard_ranks: int = 1  # 1 if these models cannot be sharded
+    link_bandwidth: float = 1  # a second, between the cards
+    host_bandwidth: float = 1  # and from the host to a card
+
+
+@dataclass(frozen=True)
+class Placement:
+    kind: Kind
+    peak: int  # of a rank's card, with the reserve
+    divides_vae: bool = False
+    # For each model: which of its blocks are on the card while it runs, and how much other models may keep there.
+    kept: Mapping[str, frozenset[int]] = field(default_factory=dict)
+    spare: Mapping[str, int] = field(default_factory=dict)
+    blocks: int = 0  # of one step's models
+    streamed_blocks: int = 0
+    step_seconds: float = 0  # for which weights travel in each forward, while other blocks run
+    call_seconds: float = 0  # and once in each call
+
+    def __str__(self) -> str:
+        if self.kind == "shared":  # CPU ranks with no limit
+            return "the ranks compute on the host's copy of the weights"
+        in_turn = "the encoders, the VAE and any idle expert wait on the host"
+        how = {
+            "resident": "all weights are on the card",
+            "in turn": in_turn,
+            "rows": f"the modulation layers are divided among the ranks, and {in_turn}",
+            "shards": "the denoisers are sharded, and the encoders and the VAE wait on the host",
+            "streamed": f"{self.streamed_blocks} of {self.blocks} blocks are streamed from the host, and {in_turn}",
+        }
+        return f"{how[self.kind]}{'; the VAE is divided' * self.divides_vae} (peak about {in_words(self.peak)})"
+
+
+def choose(models: Mapping[str, ModelSize], machine: Machine) -> Placement:
+    """The fastest placement that fits. Raises UsageError, with the size needed, if none does."""
+    room = machine.limit * (1 - RESERVE)
+    fitting = [each for each in _candidates(models, machine, room) if each.peak <= room]
+    if not fitting:
+        least = least_peak(models, machine)
+        raise UsageError(
+            f"This call needs about {in_words(least)} of each card, even with every block streamed, and the limit is "
+            f"{in_words(machine.limit)}. Try a smaller size or batch, more ranks, or tiling of the VAE. If the card "
+            "has more room than that, raise the memory limit."
+        )
+    best = min(fitting, key=lambda each: each.step_seconds)  # Of equals, the first moves the least.
+    return replace(best, peak=ceil(best.peak / (1 - RESERVE)))
+
+
+def least_peak(models: Mapping[str, ModelSize], machine: Machine) -> int:
+    return ceil(min(each.peak for each in _candidates(models, machine._replace(shard_ranks=1), 0)) / (1 - RESERVE))
+
+
+def read_limit(limit: object) -> float | None:
+    """Bytes, or None for "auto"."""
+    if limit == "auto":
+        return None
+    found = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]I?B)", str(limit).strip().upper())
+    size = float(found[1]) * _UNITS[found[2]] if found else limit
+    if isinstance(size, bool) or not isinstance(size, int | float) or not size >= 1000:
+        raise UsageError(f'must be "auto" or a size with its unit, such as 20GB or 22.5GiB, not {limit!r:.60}')
+    return size
+
+
+def checked_limit(memory_limit: object) -> float | None:
+    try:
+        return read_limit(memory_limit)
+    except UsageError as error:
+        raise UsageError(f"memory_limit {error}.") from None
+
+
+def in_words(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def _candidates(models: Mapping[str, ModelSize], machine: Machine, room: float) -> Iterator[Placement]:
+    """From the fastest. Each comes without and with a divided VAE, since that changes what the ranks must do alike."""
+    divided = {
+        name: replace(model, activations=model.divided_activations or model.activations)
+        for name, model in models.items()
+    }
+    variants = [(False, models), (True, divided)] if divided != models else [(False, models)]
+    for divides_vae, sizes in variants:
+        activations = max(model.activations for model in sizes.values())
+        yield Placement("resident", sum(model.total for model in sizes.values()) + activations, divides_vae)
+    kinds: list[Kind] = ["in turn"]
+    kinds += ["rows"] if machine.row_ranks > 1 and any(model.tokenless for model in models.values()) else []
+    kinds += ["shards", "streamed"] if machine.shard_ranks > 1 else ["streamed"]
+    for kind in kinds:
+        for divides_vae, sizes in variants:
+            yield replace(_in_stages(kind, sizes, machine, room), divides_vae=divides_vae)
+
+
+def _in_stages(kind: Kind, models: Mapping[str, ModelSize], machine: Machine, room: float) -> Placement:
+    """One model has the card at a time. The denoisers' blocks give way to another only as far as they must."""
+    denoisers = {name: model for name, model in models.items() if model.denoises}
+    fixed = sum(model.fixed for model in models.values())
+    working = max((model.activations for model in denoisers.values()), default=0)
+    largest = max((size for model in denoisers.values() for size in model.blocks), default=0)
+    weights = _in_one_step(denoisers, {name: sum(model.blocks) for name, model in denoisers.items()})
+    share = 1.0  # of each denoiser's blocks that is kept
+    if kind == "shards":
+        fixed += ceil(sum(sum(model.blocks) for model in denoisers.values()) / machine.shard_ranks)
+        working, share = working + _BLOCKS_GATHERED * largest, 0
+    elif kind == "streamed":
+        working += _BLOCKS_IN_FLIGHT * largest
+        share = min(1, max(0, room - fixed - working) / max(weights, 1))
+    kept = {name: _spread(model.blocks, share * sum(model.blocks)) for name, model in denoisers.items()}
+    held = {name: sum(model.blocks[index] for index in kept[name]) for name, model in denoisers.items()}
+    if kind == "rows":
+        held = {name: held[name] - int(denoisers[name].tokenless * (1 - 1 / machine.row_ranks)) for name in held}
+    on_card = _in_one_step(denoisers, held)
+    spare = {name: on_card - held[name] for name in denoisers}
+    peak, displaced = fixed + working + on_card, 0
+    for name, model in models.items():
+        if not model.denoises:
+            is_streamed = model.role == "encoder" and bool(model.blocks)
+            own = _BLOCKS_IN_FLIGHT * max(model.blocks) if is_streamed else sum(model.blocks)
+            need = fixed + model.activations + own
+            # An encoder keeps these only once it runs again and again, as it does to write a prompt.
+            kept[name] = _spread(model.blocks, room - need if is_streamed else own)
+            spare[name] = int(min(on_card, max(0, room - need)))
+            peak, displaced = max(peak, need + spare[name]), max(displaced, on_card - spare[name])
+
+    travelling = {"streamed": weights - on_card, "shards": weights * (1 - 1 / machine.shard_ranks)}.get(kind, 0)
+    experts = [held[name] for name, model in denoisers.items() if model.role == "expert"]
+    moved = sum(sum(model.blocks) for model in models.values() if not model.denoises)
+    moved += sum(experts) if len(experts) > 1 else displaced
+    blocks = _in_one_step(denoisers, {name: len(model.blocks) for name, model in denoisers.items()})
+    return Placement(
+        kind,
+        peak,
+        kept=kept,
+        spare=spare,
+        blocks=blocks,
+        streamed_blocks=blocks - _in_one_step(denoisers, {name: len(kept[name]) for name in denoisers}),
+        step_seconds=travelling / (machine.link_bandwidth if kind == "shards" else machine.host_bandwidth),
+        call_seconds=moved / machine.host_bandwidth,
+    )
+
+
+def _in_one_step(denoisers: Mapping[str, ModelSize], amounts: Mapping[str, int]) -> int:
+    """The amount of the largest expert, and of all its companions."""
+    experts = [amount for name, amount in amounts.items() if denoisers[name].role == "expert"]
+    return sum(amounts.values()) - sum(experts) + max(experts, default=0)
+
+
+def _spread(blocks: tuple[int, ...], budget: float) -> frozenset[int]:
+    """As many as fit, evenly spaced from the first, so that each of the others arrives while several run."""
+    for count in range(len(blocks), 0, -1):
+        indices = [index * len(blocks) // count for index in range(count)]
+        if sum(blocks[index] for index in indices) <= budget:
+            return frozenset(indices)
+    return frozenset()

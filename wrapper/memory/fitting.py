@@ -1,0 +1,117 @@
+"""Loading a pipeline onto the host, and fitting it to the cards."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import diffusers
+import torch
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from ..degrees import Degrees
+from ..distributed.cards import own_device
+from ..distributed.mesh import Mesh, current_mesh
+from ..errors import UnsupportedError
+from ..plans.registry import registered_plan
+from ..runtime.adapter import DENOISERS
+from .activations import Demand
+from .blocks import is_on_card, size_in, slots_of
+from .checkpoint import index_dtypes, weight_files
+from .choice import Machine, Placement, choose
+from .components import dtypes_for
+from .machine import check_host_has_room, host_bandwidth, limit_for
+from .mapped import map_model
+from .modular import folder_of, is_modular
+from .placement import Placing
+from .quantising import Quantisation, check_quantisation
+from .sources import empty_models, sources_of
+from .stock import checked_components, load_stock_pipeline
+from .survey import parts_of, sizes_of
+
+
+class Form(NamedTuple):
+    """Which of a checkpoint's pipelines and weights are loaded, and as what."""
+
+    dtype: torch.dtype
+    pipeline_class: Any = DiffusionPipeline
+    revision: str | None = None
+    variant: str | None = None
+    quantize: Quantisation | None = None
+    vae_switches: tuple[str, ...] = ()  # such as "enable_tiling", which the caller will turn on
+
+
+def load_on_host(model: str, form: Form, given: Mapping[str, Any], limit: float, demand: Demand) -> DiffusionPipeline:
+    """Unwrapped. It raises before any weight is downloaded if that call cannot fit the limit."""
+    check_quantisation(form.quantize)
+    dtypes = dtypes_for(checked_components(model, form.pipeline_class, form.revision, given), form.dtype)
+    sources = sources_of(model, form.pipeline_class, form.revision)
+    known = models_to_be(model, form, given)
+    empty = {name: part for name, part in known.items() if name not in given}
+    if limit < torch.inf and known.keys() & DENOISERS:
+        placement_for(known, demand, current_mesh().degrees, Machine(limit))
+
+    if is_modular(model, form.pipeline_class, form.revision):
+        folders = {
+            name: folder_of(sources[name].repository, sources[name].subfolder, sources[name].revision) for name in empty
+        }
+    else:
+        root = (
+            model
+            if Path(model).is_dir()
+            else DiffusionPipeline.download(model, revision=form.revision, variant=form.variant, **given)
+        )
+        folders = {name: Path(root, name) for name in empty}
+    files = {name: found for name in empty if (found := weight_files(folders[name], form.variant))}
+    _check_room_for_casts({name: empty[name] for name in files}, files, form)
+    mapped = {}
+    for name in diffusers.utils.logging.tqdm(files, desc="Loading weights"):
+        quantize = form.quantize if name in DENOISERS else None
+        mapped[name] = map_model(empty[name], folders[name], files[name], dtypes[name], quantize)
+    if form.quantize and not mapped.keys() >= empty.keys() & DENOISERS:
+        raise UnsupportedError("Only safetensors weights can be quantised as they load. Save the model in that form.")
+    return load_stock_pipeline(model, form.dtype, form.pipeline_class, form.variant, form.revision, **given, **mapped)
+
+
+def models_to_be(model: str, form: Form, given: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """Those that are `given`, and the checkpoint's others on the meta device."""
+    if form.quantize and any(given.get(name) is not None for name in DENOISERS):
+        raise UnsupportedError("Only the checkpoint's own denoisers are quantised. Quantise yours before you give it.")
+    dtypes = dtypes_for(checked_components(model, form.pipeline_class, form.revision, given), form.dtype)
+    empty = dict(empty_models(sources_of(model, form.pipeline_class, form.revision), dtypes, form.quantize, given))
+    switch_on(empty.get("vae"), form.vae_switches)
+    return empty | {name: part for name, part in given.items() if isinstance(part, nn.Module)}
+
+
+def switch_on(vae: Any, switches: Iterable[str]) -> None:
+    for name in switches if vae is not None else ():
+        getattr(vae, name)()
+
+
+def placement_for(models: Mapping[str, nn.Module], demand: Demand, degrees: Degrees, machine: Machine) -> Placement:
+    """For models that may be empty, and are not wrapped yet."""
+    plans = {model: registered_plan(model) for model in models.values()}
+    return choose(sizes_of(parts_of(models, plans), demand, degrees), machine)
+
+
+def fit(pipe: DiffusionPipeline, limit: float, mesh: Mesh) -> Placing:
+    """From now on each call places the weights for its own size. All ranks of `mesh` come here."""
+    placing = Placing(limit, host_bandwidth(mesh) if limit < torch.inf else 1)
+    placing.add_to(pipe)
+    placing.place(pipe, Demand())
+    return placing
+
+
+def limit_with(models: Iterable[Any], asked: float | None, mesh: Mesh) -> float:
+    """These may have weights on the card already."""
+    slots = (slot for model in models if isinstance(model, nn.Module) for slot in slots_of(model))
+    return limit_for(mesh, asked, size_in(slot for slot in slots if is_on_card(slot.weight, own_device())))
+
+
+def _check_room_for_casts(empty: Mapping[str, Any], files: Mapping[str, list[Path]], form: Form) -> None:
+    are_made = [
+        model
+        for name, model in empty.items()
+        if model.dtype not in index_dtypes(files[name]) or (form.quantize and name in DENOISERS)
+    ]
+    check_host_has_room(sum(size_in(slots_of(model)) for model in are_made))

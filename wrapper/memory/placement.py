@@ -1,0 +1,173 @@
+"""Placing a pipeline's weights for each call, within a limit."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from ..compat import is_offloaded
+from ..distributed.agreement import check_agreement
+from ..distributed.cards import own_device
+from ..distributed.mesh import ALONE, Mesh
+from ..errors import UsageError
+from ..plans.language import Arguments
+from ..runtime.adapter import is_compiled_whole, refuse_whole_compilation
+from ..runtime.features import Feature, feature_of, set_setup, setup_of
+from ..screen import say
+from ..wrapping.call import plans_of
+from ..wrapping.pipeline import add_feature
+from .activations import Demand
+from .blocks import slots_of, to_card, to_host
+from .card import Card
+from .choice import Machine, ModelSize, Placement, choose, least_peak
+from .mapped import check_files_are_unchanged
+from .sharding import ShardsForNow, can_be_sharded, is_sharded
+from .survey import Parts, geometry_of, named_models, parts_of, sizes_of
+from .vae import divide_vae_in_calls
+
+_STEP_DOWN = 0.85  # of the peak that was too high
+
+
+class Placing(Feature):
+    """Pipelines over the same models share one."""
+
+    needs_ranks = False
+
+    def __init__(self, limit: float, host_bandwidth: float) -> None:
+        self.limit, self.host_bandwidth = limit, host_bandwidth
+        self.placement: Placement | None = None  # None while the user's own offloading or shards hold the weights
+        self._card = Card(own_device())
+        self._lowered: dict[Demand, float] = {}  # the limit, for calls that have run out of memory
+        self.last: tuple[Demand, dict[str, ModelSize], Machine] | None = None  # what the placement was chosen from
+        self._subject: object = None  # the models and the mesh of that choice
+        self._shards: ShardsForNow | None = None
+        self._said: set[str] = set()
+
+    def __str__(self) -> str:
+        return "weights placed within a limit"
+
+    def detail(self) -> str:
+        return f"Placement: {self.placement or 'by your own offloading or shards'}"
+
+    def add_to(self, pipe: DiffusionPipeline) -> None:
+        add_feature(pipe, self)
+        set_setup(pipe, replace(setup_of(pipe), device=self._card.device))
+
+    def remove(self, pipe: DiffusionPipeline) -> None:
+        self._card.leave()
+        if self._shards is not None and not self._shards.have_changed():
+            self._unshard()
+        if self.placement is not None and self.limit < inf:
+            for model in named_models(pipe).values():
+                if not is_sharded(model):
+                    to_card(slots_of(model), self._card.device)
+
+    def begin_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> None:
+        self.place(pipe, Demand.of(arguments, geometry_of(named_models(pipe))), mesh)
+
+    @contextmanager
+    def around_callback(self, tensors: dict[str, Any]) -> Iterator[None]:
+        self._card.is_settled = False
+        yield
+        self._card.is_settled = False
+
+    def place(self, pipe: DiffusionPipeline, demand: Demand, mesh: Mesh = ALONE) -> None:
+        """All ranks of `mesh` come here. With an empty demand, it only lets each model be called."""
+        models = named_models(pipe)
+        subject = [id(model) for model in models.values()], mesh.degrees
+        is_resident = self.placement is not None and self.placement.kind == "resident"
+        if not (is_resident and self.last and (self.last[0], self._subject) == (demand, subject)):
+            check_files_are_unchanged(models.values())
+            self.last, self._subject = None, subject
+            self._place_anew(pipe, models, demand, mesh)
+        if (placement := self.placement) is not None and self.limit < inf:
+            joint = [placement.kind == "rows", placement.kind == "shards", placement.divides_vae]
+            check_agreement({"the placement": joint}, mesh, "Give every rank of a replica the same models.")
+
+    def make_room(self) -> bool:
+        if self.last is None or self.placement is None:
+            return False
+        if self._shards is not None and self._shards.have_changed():
+            return False
+        (demand, sizes, machine), peak = self.last, self.placement.peak
+        least = least_peak(sizes, machine)
+        if least >= peak:
+            return False
+        self._lowered[demand], self.last = max(least + 1, _STEP_DOWN * peak), None
+        self._card.leave()
+        if self._shards is not None:  # Their groups may not outlast this.
+            self._unshard()
+        return True
+
+    def _place_anew(self, pipe: DiffusionPipeline, models: Mapping[str, nn.Module], demand: Demand, mesh: Mesh) -> None:
+        self._card.leave()
+        if any(is_offloaded(model) or (is_sharded(model) and not self._shards) for model in models.values()):
+            self.placement = None
+            return
+        if self.limit == inf:
+            self.placement = Placement("shared", 0)
+        else:
+            self.placement = self._fit(pipe, models, demand, mesh)
+        # Not for each size that gives the same.
+        if demand.height and (how := str(replace(self.placement, peak=0))) not in self._said:
+            self._said.add(how)
+            say(self.detail())
+
+    def _fit(self, pipe: DiffusionPipeline, models: Mapping[str, nn.Module], demand: Demand, mesh: Mesh) -> Placement:
+        parts = parts_of(models, plans_of(pipe))
+        sizes, machine = sizes_of(parts, demand, mesh.degrees), self._machine(pipe, parts, demand, mesh)
+        placement = choose(sizes, machine)
+        if self._shards is not None and placement.kind != "shards" and self._shards.have_changed():
+            raise UsageError(
+                "This call needs another placement, but the shards have been edited. Load the model again."
+            )
+        if self._shards is not None and (placement.kind != "shards" or not self._shards.fit(pipe, mesh)):
+            self._unshard()
+            parts = parts_of(models, plans_of(pipe))
+        self.placement, self.last = placement, (demand, sizes, machine)
+        self._follow(pipe, placement, parts)
+        return placement
+
+    def _machine(self, pipe: DiffusionPipeline, models: Mapping[str, Parts], demand: Demand, mesh: Mesh) -> Machine:
+        denoisers = [parts for parts in models.values() if parts.denoises]
+        may_shard = demand not in self._lowered and all(
+            parts.blocks and can_be_sharded(parts.model) and not is_compiled_whole(pipe, parts.model)
+            for parts in denoisers
+        )
+        link = mesh.replica_grid.link
+        return Machine(
+            self._lowered.get(demand, self.limit),
+            row_ranks=mesh.branch.ranks.size,
+            shard_ranks=mesh.size if may_shard and link else 1,
+            link_bandwidth=link.bandwidth if link else 1,
+            host_bandwidth=self.host_bandwidth,
+        )
+
+    def _follow(self, pipe: DiffusionPipeline, placement: Placement, models: dict[str, Parts]) -> None:
+        denoisers = {name: parts for name, parts in models.items() if parts.denoises}
+        if placement.kind in ("rows", "streamed"):
+            for parts in denoisers.values():
+                refuse_whole_compilation(pipe, parts.model, "it does not fit the card, and weights are fetched")
+        if placement.divides_vae:
+            divide_vae_in_calls(pipe)
+        if placement.kind == "shards":
+            if self._shards is None:
+                for parts in models.values():
+                    for block in parts.blocks:
+                        to_host(slots_of(block), self._card.device)
+                self._shards = ShardsForNow(pipe)
+            models = {name: parts for name, parts in models.items() if name not in denoisers}
+        self._card.follow(placement, models)
+
+    def _unshard(self) -> None:
+        assert self._shards is not None
+        self._shards.undo()
+        self._shards = None
+
+
+def placing_of(pipe: DiffusionPipeline) -> Placing | None:
+    return feature_of(pipe, Placing)

@@ -1,0 +1,102 @@
+"""What a pipeline's models weigh, and what they need for a call. They may be on the meta device."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from diffusers import DiffusionPipeline
+from torch import nn
+
+from ..compat import uncompiled
+from ..degrees import Degrees
+from ..plans.language import Batched, Plan
+from ..runtime.adapter import DENOISERS, controlnets_of, models_of
+from . import activations
+from .activations import Demand
+from .blocks import Slot, blocks_of, role_of, size_in, slots_of
+from .choice import ModelSize, Role
+from .geometry import Geometry
+from .rows import tokenless_layers
+from .vae import can_be_divided
+
+
+@dataclass(eq=False)
+class Parts:
+    """A model, and those of its modules that can leave the card."""
+
+    model: nn.Module
+    role: Role
+    plan: Plan | None  # if its tokens are divided
+    blocks: list[nn.Module]
+
+    @property
+    def denoises(self) -> bool:
+        return self.role in ("expert", "companion")
+
+    @functools.cached_property
+    def tokenless(self) -> list[nn.Linear]:
+        return tokenless_layers(self.model, self.plan) if self.blocks else []
+
+    @functools.cached_property
+    def staying(self) -> list[nn.Module]:
+        """The layer with the first weight, by which a model tells its device."""
+        first = next(
+            (module for module in self.model.modules() if next(module.parameters(False), None) is not None), None
+        )
+        is_small = first is not None and first not in self.blocks and not list(first.children())
+        return [first] if first is not None and is_small and first not in self.tokenless else []
+
+    def fixed_slots(self) -> Iterator[Slot]:
+        outside = () if self.model in self.blocks else slots_of(self.model, set(self.blocks))
+        return itertools.chain(outside, *map(slots_of, self.staying))
+
+
+def named_models(pipe: DiffusionPipeline) -> dict[str, nn.Module]:
+    """Each once, with several ControlNets apart."""
+    found = {name: uncompiled(model) for name, model in models_of(pipe).items() if name != "controlnet"}
+    found |= {f"controlnet.{index}": net for index, net in enumerate(controlnets_of(pipe))}
+    return {name: model for model, name in {model: name for name, model in reversed(found.items())}.items()}
+
+
+def parts_of(models: Mapping[str, nn.Module], plans: Mapping[nn.Module, Plan | None]) -> dict[str, Parts]:
+    roles = {name: role_of(name, model) for name, model in models.items()}
+    return {
+        name: Parts(model, roles[name], plans.get(model), blocks_of(model, roles[name]))
+        for name, model in models.items()
+    }
+
+
+def geometry_of(models: Mapping[str, nn.Module]) -> Geometry:
+    return Geometry(next(models[name] for name in DENOISERS if name in models), models.get("vae"))
+
+
+def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees) -> dict[str, ModelSize]:
+    """On one rank of a replica with these degrees."""
+    geometry = geometry_of({name: parts.model for name, parts in models.items()})
+    ranks = degrees.ranks // degrees.data_parallel_degree
+    made = geometry.tokens(demand.height, demand.width, demand.frames) if demand.height else 0
+    tokens = demand.batch * (made * (1 + demand.references) + demand.text)
+    sizes = {}
+    for name, parts in models.items():
+        itemsize, divided = getattr(parts.model, "dtype", geometry.denoiser.dtype).itemsize, None
+        if parts.denoises:
+            own = tokens / (ranks // degrees.cfg_degree if parts.plan else 1)
+            is_doubled = parts.plan is None or (isinstance(parts.plan.guidance, Batched) and degrees.cfg_degree == 1)
+            working = activations.of_blocks(parts.blocks or [parts.model], own * (1 + is_doubled), max(2, itemsize))
+        elif name == "vae":
+            maps, pixels = activations.of_vae(geometry, demand)
+            working = maps + pixels
+            divided = maps // ranks + pixels if ranks > 1 and can_be_divided(parts.model) else None
+        else:
+            working = activations.of_blocks(parts.blocks, demand.batch * demand.text, itemsize)
+        sizes[name] = ModelSize(
+            parts.role,
+            total=size_in(slots_of(parts.model)),
+            blocks=tuple(size_in(slots_of(block, parts.staying)) for block in parts.blocks),
+            fixed=size_in(parts.fixed_slots()),
+            tokenless=sum(size_in(slots_of(layer)) for layer in parts.tokenless),
+            activations=working,
+            divided_activations=divided,
+        )
+    return sizes
