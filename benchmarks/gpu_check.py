@@ -29,6 +29,7 @@ TESTS = {
     "UNets": ["tests/sdxl", "-k", "work_is_divided or half_precision or stale"],
     "caches": ["tests/cache/test_layouts.py", "-k", "U2"],
     "shards and loading": ["tests/memory/test_sharding.py", "tests/memory/test_loading.py"],
+    "every placement, under a lowered limit": ["tests/memory/test_placement.py"],
     "the parallel VAE": ["tests/memory/test_vae.py"],
     "offloading": ["tests/memory/test_offload.py", "tests/runtime/test_changes.py", "-k", "offload"],
     "compiling": ["tests/runtime/test_compile.py"],

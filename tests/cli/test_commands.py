@@ -255,6 +255,26 @@ def test_plan_needs_no_weights(saved, name, words, heading, marked, tmp_path):
     assert "a projection" in screen and bool(speed_ups) == (name != "sdxl") and all(float(x) <= 4 for x in speed_ups)
 
 
+def test_a_limit_gives_the_placement_that_plan_shows_and_the_same_result(ranks, saved, tmp_path):
+    words = [*saved("flux"), "--prompt", "a cat", "--ulysses_degree", 2]
+    free = re.search(r"all weights are on the card \(peak about (.*) MB", command("plan", *words, "--memory_limit=1GB")[1])
+    words += ["--memory_limit", f"{0.97 * float(free[1]):.3f}MB"]
+    planned = re.search(r"Placement within .*?: (.*)\nHost: at most \d.*\nTime: \d", command("plan", *words)[1])[1]
+    results, screens = generate(ranks, 2, tmp_path / "limited", *words)
+    assert f"Placement: {planned}\n" in screens[0] and "Placement" not in screens[1]
+    assert_same(results, generate(ranks, 1, tmp_path / "free", *words[:-4])[0])
+    for status, screen in ranks.run_uninitialised(2, command, *words[:-1], "20KB", "--output_directory", tmp_path):
+        assert status == 1 and "needs about" in screen
+
+
+def test_quantising_is_in_the_record_and_the_name(ranks, saved, tmp_path):
+    words = [*saved("flux"), "--prompt", "a cat"]
+    (exact,), _ = generate(ranks, 1, tmp_path, *words)
+    (quantised,) = set(generate(ranks, 1, tmp_path, *words, "--quantize", "int8")[0]) - {exact}
+    assert json.loads(PIL.Image.open(quantised).text["Comment"])["flags"]["quantize"] == "int8"
+    assert 0 < np.abs(pixels(quantised).astype(int) - pixels(exact)).mean() < 5
+
+
 @pytest.mark.parametrize("exchange", ["packed", "overlapped"])
 def test_the_exchange_flag_reaches_attention(ranks, saved, exchange):
     words = [*saved("flux"), "--prompt", "a cat", "--ulysses_degree", 2, "--exchange", exchange]

@@ -28,7 +28,7 @@ SIZE = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_lengt
 def pipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     CASES["flux"].build().save_pretrained(folder)
-    with wrapper.Pool(folder, dtype=torch.float32, ulysses_degree=2, timeout=3) as pool:
+    with wrapper.Pool(folder, dtype=torch.float32, ulysses_degree=2, timeout=3, memory_limit="100MB") as pool:
         yield pool
         ranks = rank_processes(pool)
     assert not any(rank.is_running() for rank in ranks)
@@ -111,6 +111,19 @@ def test_an_error_on_all_ranks_comes_with_its_traceback_and_idling_is_no_fault(p
     time.sleep(3.5)  # Longer than the pool's timeout.
     assert_stock(pipe)
     assert rank_processes(pipe) == ranks
+
+
+def test_a_call_in_which_one_rank_runs_out_of_memory_is_repeated_on_the_same_ranks(pipe, tmp_path):
+    def fail_once(pipeline, step, timestep, tensors):
+        if os.environ["RANK"] == "1" and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise torch.OutOfMemoryError("There is no room.")
+        return tensors
+
+    ranks, size = rank_processes(pipe), SIZE | {"height": 96}
+    result = pipe("a cat", **size, generator=seeded(0), callback_on_step_end=fail_once).images
+    assert distance(result, CASES["flux"].build()("a cat", **size, generator=seeded(0)).images) < TOLERANCE
+    assert (tmp_path / "failed").exists() and rank_processes(pipe) == ranks
 
 
 def test_only_the_user_can_reach_it(pipe):
