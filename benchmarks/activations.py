@@ -7,8 +7,8 @@ import torch
 
 import wrapper
 from benchmarks import measures, saved, work
-from harness.ranks import Ranks, choose_exchange
-from wrapper.costs import EXCHANGES
+from harness.ranks import Ranks, insist_on
+from wrapper.costs import SCHEDULES
 
 
 @torch.no_grad()
@@ -25,8 +25,8 @@ def peaks():
     gc.disable()
     results = {"stock": peak()}
     wrapper.parallelize_model(model)
-    for exchange in EXCHANGES:
-        choose_exchange(exchange)
+    for exchange in SCHEDULES:
+        insist_on(exchange, None)
         results[exchange] = peak()
     return results
 

@@ -26,6 +26,7 @@ TESTS = {
         "-k",
         "guidance_on or bf16 or batch",
     ],
+    "lanes and unequal shares": ["tests/runtime/test_lanes.py", "tests/distributed/test_starting.py"],
     "UNets": ["tests/sdxl", "-k", "work_is_divided or half_precision or stale"],
     "caches": ["tests/cache/test_layouts.py", "-k", "U2"],
     "shards and loading": ["tests/memory/test_sharding.py", "tests/memory/test_loading.py"],

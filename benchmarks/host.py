@@ -16,7 +16,7 @@ from diffusers.models.transformers import transformer_z_image
 import wrapper
 from benchmarks import contenders, saved, work
 from harness.simulation import fake_mesh, fake_ranks
-from wrapper.costs import EXCHANGES
+from wrapper.costs import SCHEDULES
 
 RANKS = 8
 RINGS = {"Ulysses 8": 1, "Ring 2 x Ulysses 4": 2}
@@ -36,9 +36,9 @@ def _arguments(family, model, ranks):
 
 
 def _seconds(model, arguments):
-    start = time.thread_time()
+    start = time.process_time()  # The second lane is a thread of its own.
     model(**arguments, return_dict=False)
-    return time.thread_time() - start
+    return time.process_time() - start
 
 
 class _Timer(work.Holder):
@@ -61,7 +61,8 @@ def _stock(family, is_compiled=False):
 
 def _ours(family, ring, exchange, is_compiled=False):
     model = _model(family, is_compiled)
-    mesh, measure = partial(fake_mesh, ring, exchange), partial(_seconds, model, _arguments(family, model, RANKS))
+    tokens = RANKS * (3 if exchange == "lanes" else 1)  # Each lane needs one.
+    mesh, measure = partial(fake_mesh, ring, exchange), partial(_seconds, model, _arguments(family, model, tokens))
     with mesh():
         pipe = wrapper.parallelize(_Timer(model))
 
@@ -92,7 +93,7 @@ def measure(family, rounds, with_compiled):
     """Each contender's milliseconds in every round, or why it cannot run."""
     runs, results = {"stock": partial(_second_run, _stock(family))}, {}
     for layout, ring in RINGS.items():
-        for exchange in EXCHANGES:
+        for exchange in SCHEDULES:
             runs[f"{layout}, {exchange}"] = _ours(family, ring, exchange)
         try:
             run = _diffusers(family, ring)
@@ -100,6 +101,7 @@ def measure(family, rounds, with_compiled):
             runs[f"{layout}, diffusers"] = partial(_second_run, run)
         except (ValueError, RuntimeError) as error:
             results[f"{layout}, diffusers"] = {"error": f"{type(error).__name__}: {error}"}
+    runs["Ulysses 8, lanes"] = _ours(family, 1, "lanes")
     if with_compiled:
         torch._dynamo.reset()
         runs["compiled stock"] = partial(_second_run, _stock(family, is_compiled=True))

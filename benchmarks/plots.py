@@ -3,23 +3,24 @@
 import statistics
 
 from benchmarks import saved
+from benchmarks.contenders import CONTENDERS
 
 
 def speed(path):
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(len(saved.LINKS), figsize=(12, 7), layout="constrained")
-    for axis, (link, title) in zip(axes, saved.LINKS.items(), strict=True):
+    figure, axes = pyplot.subplots(len(saved.SPEEDS), figsize=(12, 10), layout="constrained")
+    names = [name for name in CONTENDERS if name != "stock"]
+    for axis, (link, title) in zip(axes, saved.SPEEDS.items(), strict=True):
         results = saved.read(link)
-        names = [name for name in next(iter(results.values())) if name != "stock"]
         for index, name in enumerate(names):
             heights = [statistics.median(items.get(name, {}).get("fractions", [0])) for items in results.values()]
-            places = [case + (index - len(names) / 2 + 0.5) * 0.14 for case in range(len(results))]
-            axis.bar(places, heights, 0.14, label=name)
+            places = [case + (index - len(names) / 2 + 0.5) * 0.12 for case in range(len(results))]
+            axis.bar(places, heights, 0.12, label=name)
         axis.set_xticks(range(len(results)), [case.replace(" ", "\n", 1) for case in results], fontsize=8)
         axis.set(title=f"{title}, two CPU ranks", ylabel="fraction of the limit", ylim=(0, 1.1))
         axis.axhline(1, color="grey", linewidth=0.5)
-    figure.legend(*axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*axes[-1].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=90)
 
 

@@ -1,11 +1,25 @@
-"""Projects a forward's time on H100s from counted FLOPs, counted bytes and measured host time. Nothing is timed."""
+"""Projects a forward's time on GPUs from counted FLOPs, counted bytes and measured host time. Nothing is timed."""
 
 import statistics
+from dataclasses import replace
 
-from benchmarks import saved, scale
-from wrapper.costs import EXCHANGES, ForwardCost
+from benchmarks import saved, scale, work
+from wrapper.costs import ASSUMED, EXCHANGES, SCHEDULES, ForwardCost, Link
+from wrapper.degrees import Workload
 
 CARDS = (2, 4, 8)
+_L20_FORWARD_SECONDS = 23.56 / 28  # of FLUX.1-dev on one card, in cache-dit's figures, which gives an L20's speed
+# The peers' published seconds for one forward: the model, the cards, their number, and whether it is Ring.
+PUBLISHED = {
+    "cache-dit, FLUX.1, 2 L20": ("FLUX.1", "L20", 2, False, 13.80 / 28),
+    "cache-dit, FLUX.1, 4 L20": ("FLUX.1", "L20", 4, False, 8.28 / 28),
+    "cache-dit, Z-Image-Turbo, 2 L20": ("Z-Image", "L20", 2, False, 3.19 / 9),
+    "cache-dit, Z-Image-Turbo, 4 L20": ("Z-Image", "L20", 4, False, 1.98 / 9),
+    "diffusers, FLUX.1, 4 L20": ("FLUX.1", "L20", 4, False, 1 / 3.56),
+    "diffusers, FLUX.1, 4 L20, Ring": ("FLUX.1", "L20", 4, True, 1 / 2.85),
+    "diffusers, FLUX.1, 4 RTX 4090": ("FLUX.1", "4090", 4, False, 1 / 3.95),
+    "diffusers, FLUX.1, 4 RTX 4090, Ring": ("FLUX.1", "4090", 4, True, 1 / 2.98),
+}
 
 
 def cost(name, ranks):
@@ -22,3 +36,23 @@ def cost(name, ranks):
     seconds = {exchange: host_seconds(exchange) for exchange in EXCHANGES}
     attentions = counts["attentions"] if ranks > 1 else 0
     return ForwardCost(counts["flops"], counts["attention flops"], counts["sent"], attentions, seconds)
+
+
+def seconds(name, ranks, hardware):
+    return cost(name, ranks).seconds(hardware.link, hardware.speeds[0])
+
+
+def for_a_peer(name, card, ranks, is_ring):
+    """Its seconds on PCIe 4 x16, where Ulysses hides nothing and Ring hides behind attention."""
+    hardware, own = ASSUMED["4090, PCIe 4 x16"], cost(name, ranks)
+    speed = cost("FLUX.1", 1).flops / _L20_FORWARD_SECONDS if card == "L20" else hardware.speeds[0]
+    own = replace(own, sent=own.sent * ranks / 2) if is_ring else own
+    return own.card_seconds(hardware.link, speed, SCHEDULES[is_ring])
+
+
+def on_the_tight_link(stock, exchange):
+    """The fraction of the limit, from the stock model's measured seconds and the link's rate."""
+    own = Workload(12, 1152, width=768, blocks=6, itemsize=4).forward_cost(2, 1)
+    assert own.sent == work.PROPORTIONAL_BYTES
+    ideal = stock["seconds"] / 2
+    return ideal / own.card_seconds(Link(0, stock["bits"] / 16), own.flops / ideal, exchange)

@@ -1,11 +1,11 @@
-"""Writes the saved measurements to docs/results.md, with plots, and the table of weights to docs/memory.md."""
+"""Writes the saved measurements to docs/results.md, with plots, and the table of placements to docs/memory.md."""
 
 import re
 import statistics
 from pathlib import Path
 
-from benchmarks import checks, fit, host, plots, projection, saved, scale
-from wrapper.costs import EXCHANGES, LINKS
+from benchmarks import checks, fit, host, plots, projection, saved, scale, unequal
+from wrapper.costs import ASSUMED, SCHEDULES
 
 
 def table(header, rows):
@@ -38,7 +38,7 @@ def _host_section():
         return "cannot run" if "error" in results[name] else f"{host.ratio(results, name):.2f}"
 
     families = saved.read("host")
-    names = [f"{layout}, {way}" for layout in host.RINGS for way in (*EXCHANGES, "diffusers")]
+    names = [f"{layout}, {way}" for layout in host.RINGS for way in (*SCHEDULES, "diffusers")] + ["Ulysses 8, lanes"]
     rows = [["Stock, ms", *(f"{statistics.median(items['stock']['milliseconds']):.1f}" for items in families.values())]]
     rows += [[name, *(cell(results, name) for results in families.values())] for name in names]
     for label, name in (("uncompiled", "Ulysses 8, packed"), ("compiled blocks", "compiled Ulysses 8, packed")):
@@ -50,7 +50,9 @@ def _host_section():
 
 def _checks_section():
     def share(milliseconds, cards):
-        return f"{milliseconds / 1000 / (checks.STEPS * projection.cost('FLUX.1', cards).seconds(LINKS['NVLink'])):.1%}"
+        return (
+            f"{milliseconds / 1000 / (checks.STEPS * projection.seconds('FLUX.1', cards, ASSUMED['H100, NVLink'])):.1%}"
+        )
 
     counts = (1, *projection.CARDS)
     rows = [[name, f"{ms:.0f}", *(share(ms, cards) for cards in counts)] for name, ms in saved.read("checks").items()]
@@ -74,26 +76,65 @@ def _serving_section():
     return "The pool, the server and the command", table(["Measure", "Result"], rows)
 
 
-def _projection_section():
-    def cell(name, cards, link):
-        alone, divided = projection.cost(name, 1), projection.cost(name, cards)
-        is_host_bound = divided.issuing_seconds(link) > divided.card_seconds(link)
-        return (
-            f"{alone.seconds(link) / divided.seconds(link):.1f}x, {divided.exchange(link)}" + ", host" * is_host_bound
-        )
+def _projection_sections():
+    def cell(name, cards, hardware):
+        link, speed, divided = hardware.link, hardware.speeds[0], projection.cost(name, cards)
+        exchange = divided.exchange(link, speed)
+        is_host_bound = divided.issuing_seconds(link, exchange) > divided.card_seconds(link, speed, exchange)
+        speed_up = projection.seconds(name, 1, hardware) / divided.seconds(link, speed)
+        return f"{speed_up:.1f}x, {exchange}" + ", host" * is_host_bound
 
     rows = [
-        [name, title, f"{1000 * projection.cost(name, 1).seconds(link):,.0f}"]
-        + [cell(name, cards, link) for cards in projection.CARDS]
+        [name, title, f"{1000 * projection.seconds(name, 1, hardware):,.0f}"]
+        + [cell(name, cards, hardware) if cards < 8 or "NVLink" in title else "-" for cards in projection.CARDS]
         for name in scale.MODELS
-        for title, link in LINKS.items()
+        for title, hardware in ASSUMED.items()
     ]
     legend = (
-        "**A projection, not a measurement.** The speed-up of one unguided forward on H100s under Ulysses, with the "
-        'schedule that it would get. "host" marks where Python, and not the card, would set the pace.'
+        "**A projection, not a measurement.** The speed-up of one unguided forward under Ulysses, with all weights on "
+        'the card, and the exchange that it would get. "host" marks where Python, and not the card, would set the '
+        "pace. A guided step on twice as many cards gains twice as much."
     )
-    header = ["Model", "Link", "One card, ms", *(f"{cards} cards" for cards in projection.CARDS)]
-    return "Projection for GPUs", legend, table(header, rows)
+    header = ["Model", "Cards", "One card, ms", *(f"{cards} cards" for cards in projection.CARDS)]
+    yield "Projection for GPUs", legend, table(header, rows)
+
+    rows = []
+    for title, (*run, seconds) in projection.PUBLISHED.items():
+        projected = projection.for_a_peer(*run)
+        rows.append([title, f"{1000 * seconds:.0f} ms", f"{1000 * projected:.0f} ms", f"{projected / seconds:.2f}"])
+    flux = saved.read("tight")["flux forward, Ulysses"]
+    for name, exchange in (("xfuser", "packed"), ("dit-wrapper, no lanes", "overlapped"), ("dit-wrapper", "lanes")):
+        ideal = flux["stock"]["seconds"] / 2
+        seconds = ideal / statistics.median(flux[name]["fractions"])
+        projected = ideal / projection.on_the_tight_link(flux["stock"], exchange)
+        cells = f"{1000 * seconds:.0f} ms", f"{1000 * projected:.0f} ms", f"{projected / seconds:.2f}"
+        rows.append([f"{name}, on the tight link here, as {exchange}", *cells])
+    yield "The projection against measurements", table(["One forward", "Measured", "Projected", "Ratio"], rows)
+
+
+def _unequal_section():
+    names = ["the slow rank alone", *unequal.SHARES]
+    rows = [
+        [family, " : ".join(map(str, item["shares"])), *(fraction(item[name]) for name in names)]
+        for family, item in saved.read("unequal").items()
+    ]
+    legend = "Speed over that of the fast rank alone. The limit is 1 more than the slow rank's."
+    return "A partner at half speed", legend, table(["", "Shares", *(name.capitalize() for name in names)], rows)
+
+
+def _placement_sections():
+    columns = {
+        "of the limit": "Peak over the limit",
+        "planned": "Planned over measured peak",
+        "copies": "Copies on the host",
+    }
+    rows = [
+        [case, item["placement"], *(f"{item[key]:.2f}" for key in columns), f"{item['distance']:.0e}"]
+        for case, item in saved.read("placement").items()
+    ]
+    yield "Placement", table(["Model, ranks, limit over weights", "Placement", *columns.values(), "Distance"], rows)
+    rows = [[name, fraction(item)] for name, item in saved.read("streaming").items() if name != "stock"]
+    yield "Streaming", table(["FLUX on two ranks", "Speed over all resident"], rows)
 
 
 def _scale_sections():
@@ -183,13 +224,15 @@ def main():
             "Speeds are fractions of the limit: the median over the rounds, and the quartiles.",
             "![Fraction of the limit for each case and library](speed.png)",
         ),
-        *((title, speed_table(saved.read(link))) for link, title in saved.LINKS.items()),
+        *((title, speed_table(saved.read(link))) for link, title in saved.SPEEDS.items()),
+        _unequal_section(),
         _host_section(),
-        _projection_section(),
+        *_projection_sections(),
         _checks_section(),
         _serving_section(),
         *_scale_sections(),
         _shares_section(),
+        *_placement_sections(),
         *_memory_sections(),
         _unet_section(),
         _cache_section(),
@@ -198,9 +241,10 @@ def main():
     plots.speed("docs/speed.png")
     plots.caches("docs/caches.png")
 
-    rows = [[name, *(f"{size:.1f}" for size in sizes)] for name, sizes in saved.read("fit").items()]
-    weights, page = table(["GB on each of N ranks", *fit.RANK_COUNTS], rows), Path("docs/memory.md")
-    page.write_text(re.sub(r"\| GB on each.*?\n\n", f"{weights}\n\n", page.read_text(), flags=re.DOTALL))
+    fits = saved.read("fit").items()
+    rows = [[name, f"{cells['host'] / 1e9:.0f}", *(cells[machine] for machine in fit.MACHINES)] for name, cells in fits]
+    placements, page = table(["Model", "Host, GB", *fit.MACHINES], rows), Path("docs/memory.md")
+    page.write_text(re.sub(r"\| Model \| Host.*?\n\n", f"{placements}\n\n", page.read_text(), flags=re.DOTALL))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parent / "measurements"
 LINKS = {"loopback": "Loopback", "slow": "1 Gbit/s"}
+SPEEDS = {**LINKS, "tight": "Real proportions, on a tight link"}
 
 
 def read(name):

@@ -2,13 +2,15 @@
 
 import argparse
 import statistics
+import subprocess
 
 import torch
 
 from benchmarks import measures, saved, work
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, INSISTING
 from harness import ranks
 from harness.tensors import distance
+from wrapper.distributed.mesh import current_mesh
 
 # The family, whether it is a whole guided call, and the layout.
 CASES = {
@@ -23,6 +25,7 @@ CASES |= {
 }
 COMPILED = "flux forward, Ulysses, compiled blocks"
 CASES[COMPILED] = CASES["flux forward, Ulysses"]
+TIGHT_CASES = [case for case in CASES if "forward, Ulysses" in case]
 
 
 def prepare(contender, family, is_guided, is_compiled, layout, size):
@@ -32,11 +35,15 @@ def prepare(contender, family, is_guided, is_compiled, layout, size):
     pipe = work.guided_pipeline(family, model) if is_guided else work.Holder(model)
     arguments = (work.guided_arguments if is_guided else work.forward_arguments)(family, model, **tokens[family])
 
+    is_ours = CONTENDERS[contender][1] == "ours"
+
     @torch.no_grad()
     def run():
         if is_guided:
             return pipe(**arguments, generator=torch.Generator().manual_seed(0))[0][0]
         forward = pipe if contender == "dit-wrapper fp8" else pipe.transformer  # fp8 holds in a pipeline's calls.
+        if is_ours:
+            current_mesh().choose_exchange(INSISTING.get(contender))
         # The copy waits for a result that is still on its way.
         return forward(**arguments, return_dict=False)[0][0].clone()
 
@@ -49,9 +56,19 @@ def prepare(contender, family, is_guided, is_compiled, layout, size):
         measures.prepared[contender] = run
         return run().float().cpu().numpy()
     except Exception as error:
-        if CONTENDERS[contender][1] == "ours":
+        if is_ours:
             raise
         return f"{type(error).__name__}: {error}"
+
+
+def tighten_the_link(pools, case):
+    """So that Ulysses' bytes take half of a rank's ideal time. It fails outside `slow_link.sh`."""
+    stock = measure(pools, case, ["stock"], 3, size="proportional")["stock"]["seconds"]
+    bits = 8 * 2 * work.PROPORTIONAL_BYTES / (stock / 4)  # Both directions share the rate.
+    shaping = ["tbf", "rate", f"{bits:.0f}bit", "burst", "256kb", "latency", "2s"]
+    subprocess.run(["tc", "qdisc", "change", "dev", "lo", "root", *shaping], check=True)
+    pools["ours"].layout = None  # The ranks start again, and measure it.
+    return bits
 
 
 def measure(pools, case, contenders, rounds, rank_count=2, size="reference"):
@@ -85,7 +102,9 @@ def measure_all(cases, contenders, rounds, **settings):
     pools, results = {}, {}
     try:
         for case in cases:
+            link = {"bits": tighten_the_link(pools, case)} if settings.get("size") == "proportional" else {}
             results[case] = measure(pools, case, list(dict.fromkeys(["stock", *contenders])), rounds, **settings)
+            results[case]["stock"] |= link
             print(case, *(f"  {name}: {describe(item)}" for name, item in results[case].items()), sep="\n", flush=True)
     finally:
         for pool in pools.values():
@@ -95,12 +114,13 @@ def measure_all(cases, contenders, rounds, **settings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--link", choices=["loopback", "slow"], required=True, help="what to file the results under")
+    parser.add_argument("--link", choices=saved.SPEEDS, required=True, help="what to file the results under")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    parser.add_argument("--cases", nargs="+", choices=CASES, metavar="CASE")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args()
-    results = measure_all(options.cases, options.contenders, options.rounds)
+    cases, size = (TIGHT_CASES, "proportional") if options.link == "tight" else (list(CASES), "reference")
+    results = measure_all(options.cases or cases, options.contenders, options.rounds, size=size)
     earlier = saved.read(options.link)  # A fraction is paired within its own round, so a peer's still holds.
     saved.update(options.link, {case: earlier.get(case, {}) | items for case, items in results.items()})
 

@@ -26,6 +26,23 @@ REFERENCE = {
 }  # fmt: skip
 REFERENCE_TOKENS = {"frames": 1, "rows": 32, "columns": 64, "text": 128}
 
+# The real models' proportions at 1024 px, where attention is a fifth of the work: six blocks with 1.5 tokens for each
+# feature. Wan's and Z-Image's text is shortened with the rest.
+_WIDE = {**_HEADS, "num_attention_heads": 12}
+PROPORTIONAL = {
+    "flux": {**_WIDE, **_ROPE, "num_layers": 2, "num_single_layers": 4},
+    "qwen": {**_WIDE, **_ROPE, "num_layers": 6},
+    "wan": {**_WIDE, "num_layers": 6, "text_dim": 512, "ffn_dim": 2048},
+    "zimage": REFERENCE["zimage"] | {"dim": 768, "n_heads": 12, "n_kv_heads": 12, "n_layers": 5, "n_refiner_layers": 1},
+}
+PROPORTIONAL_TOKENS = {
+    "flux": {"frames": 1, "rows": 32, "columns": 32, "text": 128},
+    "qwen": {"frames": 1, "rows": 32, "columns": 35, "text": 32},
+    "wan": {"frames": 1, "rows": 32, "columns": 36, "text": 32},
+    "zimage": {"frames": 1, "rows": 32, "columns": 35, "text": 32},
+}
+PROPORTIONAL_BYTES = 6 * 1152 * 768 * 4  # that each of two ranks sends in a forward under Ulysses, in fp32
+
 # The constructors' defaults are the released models. Tokens are those of each pipeline's default size.
 FULL_TOKENS = {
     "flux": {"frames": 1, "rows": 64, "columns": 64, "text": 512},
@@ -43,6 +60,7 @@ FEW_FULL_BLOCKS = {
 _SMOKE_TOKENS = {"frames": 1, "rows": 4, "columns": 4, "text": 8}
 SIZES = {
     "reference": (REFERENCE, dict.fromkeys(MODELS, REFERENCE_TOKENS), torch.float32),
+    "proportional": (PROPORTIONAL, PROPORTIONAL_TOKENS, torch.float32),
     "full": (FEW_FULL_BLOCKS, FULL_TOKENS, torch.bfloat16),
     "smoke": (REFERENCE, dict.fromkeys(MODELS, _SMOKE_TOKENS), torch.bfloat16),
 }

@@ -78,10 +78,13 @@ def untraced():
         sys.settrace(tracer)
 
 
-def choose_exchange(exchange):
+def insist_on(exchange, shares):
+    """`shares` may be longer than a replica."""
     from wrapper.distributed.mesh import current_mesh
 
-    current_mesh().choose_exchange(exchange)
+    mesh = current_mesh()
+    mesh.choose_exchange(exchange)
+    mesh.choose_shares(shares and shares[: mesh.size])
 
 
 class Ranks:
@@ -92,13 +95,14 @@ class Ranks:
         self.workers = []
         self.layout = None
         self.exchange = None  # the schedule that `run` insists on, or None for the link's choice
+        self.shares = None  # likewise
 
     def run(self, layout, function, *args, **kwargs):
         """Each rank's result of `function`, in the given layout."""
         if layout != self.layout:
             self.run_uninitialised(world_size(layout), _initialize, layout)
             self.layout = layout
-        return self._run(world_size(layout), function, args, kwargs, [self.exchange])
+        return self._run(world_size(layout), function, args, kwargs, [(self.exchange, self.shares)])
 
     def run_uninitialised(self, count, function, *args, **kwargs):
         """The same on `count` ranks that have torchrun's variables, and no process group yet."""
@@ -113,6 +117,10 @@ class Ranks:
         self._run(len(self.workers), _reset, (count, free_port()), {})
         return self._run(count, function, args, kwargs)
 
+    def run_again(self, count, function, *args):
+        """On ranks that a function of `run_uninitialised` has set up for itself."""
+        return self._run(count, function, args, {})
+
     def close(self, kill=False):
         for process, connection in self.workers:
             process.terminate() if kill or not process.is_alive() else connection.send(None)
@@ -121,10 +129,10 @@ class Ranks:
             process.kill()
         self.workers, self.layout = [], None
 
-    def _run(self, count, function, args, kwargs, exchanges=()):
+    def _run(self, count, function, args, kwargs, choices=()):
         connections = [connection for _, connection in self.workers[:count]]
         for connection in connections:
-            connection.send((function, args, kwargs, exchanges))
+            connection.send((function, args, kwargs, choices))
         results, failures = {}, []
         while waiting := [connection for connection in connections if connection not in results]:
             ready = wait(waiting, 5 if failures else self.longest_job_seconds)
@@ -164,9 +172,9 @@ def _serve(connection, rank, references):
             job = connection.recv()
             if job is None:
                 return _reset(1, 0)
-            function, args, kwargs, exchanges = job
-            for exchange in exchanges:  # None where there is no mesh yet.
-                choose_exchange(exchange)
+            function, args, kwargs, choices = job
+            for choice in choices:  # There is none where there is no mesh yet.
+                insist_on(*choice)
             # Many ranks reach few lines that two do not, so they are traced only on the second, once for each function.
             count = int(os.environ.get("WORLD_SIZE", 1))
             with nullcontext() if count <= 2 or (rank == 1 and (function, count) not in seen) else untraced():

@@ -55,4 +55,5 @@ def ranks(pool, request):
     """Left to the link, tiny shapes would nearly always be packed. A test may set another schedule for itself."""
     layout = getattr(request.node, "callspec", None) and request.node.callspec.params.get("layout")
     pool.exchange = request.config.getoption("--exchange") or ("overlapped" if layout in OVERLAPPED else "packed")
+    pool.shares = None
     return pool

@@ -27,7 +27,7 @@ from tests.parity import (
     stock_call,
 )
 from tests.tiny import CASES
-from wrapper.costs import EXCHANGES
+from wrapper.costs import SCHEDULES
 
 
 def parallelize_transformer(name):
@@ -46,7 +46,7 @@ class FamilyTests:
     @pytest.mark.parametrize("layout", LAYOUTS)
     def test_guidance_on_and_off_with_a_new_size_each_call(self, ranks, layout):
         calls = [{}, {**self.unguided, "grid": (5, 5)}, {"grid": (4, 4), "output_type": "pt"}]
-        other = next(exchange for exchange in EXCHANGES if exchange != ranks.exchange)
+        other = next(exchange for exchange in SCHEDULES if exchange != ranks.exchange)
         assert_exact(self.parity(ranks, layout, calls), layout, self.slack)
         assert_exact(self.parity(ranks, layout, calls[1:2], exchanges=[other]), layout, self.slack)
 

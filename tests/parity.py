@@ -103,11 +103,11 @@ def parity(name, calls=({},), wrap=None, exchanges=(), **settings):
 @contextmanager
 def insisting_on(exchange):
     before = current_mesh().replica_grid.exchange
-    ranks.choose_exchange(exchange)
+    current_mesh().choose_exchange(exchange)
     try:
         yield
     finally:
-        ranks.choose_exchange(before)
+        current_mesh().choose_exchange(before)
 
 
 def forward_arguments(name, pipe, model=None, **changes):

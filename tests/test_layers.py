@@ -21,7 +21,7 @@ LAYERS = [
     "inputs",
     "results",
     "engine",
-    "server",
+    "server client",
     "cli",
 ]
 HEIGHTS = {part: height for height, line in enumerate(LAYERS) for part in line.split()}

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .cache.feature import cache_summary, disable_cache, enable_cache
     from .cache.settings import BlockPrune, DBCache, FirstBlockCache, TaylorSeer
     from .checker.check import check_plan
+    from .client.pool import Pool
     from .degrees import Workload
     from .distributed.world import World, initialize, shutdown
     from .errors import (
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from .plans.foreign_code import tokenwise
     from .plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
     from .plans.registry import register_plan
-    from .pool.pool import Pool
     from .results.videos import save_video
     from .wrapping.description import describe
     from .wrapping.fp8 import disable_fp8_transfers, enable_fp8_transfers
@@ -48,7 +48,7 @@ __all__ = [
 # Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
 # `families` find the plans registered.
 _HOMES = (
-    "errors", "degrees", "cache.settings", "pool.pool", "distributed.world", "plans.language", "plans.foreign_code",
+    "errors", "degrees", "cache.settings", "client.pool", "distributed.world", "plans.language", "plans.foreign_code",
     "families", "plans.registry", "wrapping.pipeline", "wrapping.fp8", "wrapping.description", "cache.feature",
     "memory.vae", "memory.sharding", "memory.loading", "checker.check", "results.videos",
 )  # fmt: skip

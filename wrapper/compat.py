@@ -31,6 +31,7 @@ __all__ = [
 ]
 
 functional_collectives = torch.ops._c10d_functional
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None unless torch.compile is watching
 without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
 
 # Attributes of a module's instance.
@@ -142,6 +143,21 @@ def function_modes() -> list[torch.overrides.TorchFunctionMode]:
     if not torch._C._len_torch_function_stack():
         return []
     return [mode for mode in torch.overrides._get_current_function_mode_stack() if not isinstance(mode, DeviceContext)]
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_cuda_graphs(module: nn.Module) -> bool:
+    """Whether it is compiled in place, with a mode such as "reduce-overhead"."""
+    options: Any = getattr(module._compiled_call_impl, "get_compiler_config", dict)()
+    return bool(options and options.get("triton.cudagraphs"))
+
+
+def has_library_hooks(module: nn.Module) -> bool:
+    """accelerate's or diffusers', such as for offloading or a cache."""
+    return "_hf_hook" in vars(module) or bool(diffusers_hooks(module))
 
 
 def is_learning_to_prefetch(model: nn.Module) -> bool:

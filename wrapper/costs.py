@@ -1,16 +1,24 @@
-"""What transfers and steps cost: the rule that picks an exchange schedule, and the projection built on it.
+"""What transfers and forwards cost. Schedules and layouts are chosen by this, and the projection is built on it.
 
 Nothing here needs torch.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd, inf
 from typing import Literal, NamedTuple
 
-Exchange = Literal["packed", "overlapped"]
-EXCHANGES: tuple[Exchange, ...] = ("packed", "overlapped")
+# The first two are the schedules of one attention. Lanes span the whole forward.
+Exchange = Literal["packed", "overlapped", "lanes"]
+SCHEDULES: tuple[Exchange, ...] = ("packed", "overlapped")
+EXCHANGES: tuple[Exchange, ...] = (*SCHEDULES, "lanes")
 
+LANES = (3, 2)  # their parts of a rank's tokens. The last is the smaller, since less work is left to hide its transfer.
 MOST_ROUNDS = 4  # into which the overlapped schedule cuts a rank's heads
-_TRANSFERS: dict[Exchange, int] = {"packed": 2, "overlapped": 4 * MOST_ROUNDS + 2}
+_TRANSFERS: dict[Exchange, int] = {"packed": 2, "overlapped": 4 * MOST_ROUNDS + 2, "lanes": 3 * len(LANES)}
+_COST_OF_LANES = 1.05  # Smaller kernels are less efficient, and partial results have to be merged.
+_LIKE_THE_FASTEST = 0.9  # Cards within a tenth of each other count as equal, so that noise changes no share.
+_STEPS_OF_SPEED = 12
 
 
 class Link(NamedTuple):
@@ -32,15 +40,52 @@ class Link(NamedTuple):
         return "overlapped" if hidden > paid else "packed"
 
 
-# What the projection assumes. None of it has been measured: these are round figures for H100s in bf16.
-CARD_FLOPS = 400e12
-LINKS = {"NVLink": Link(latency=20e-6, bandwidth=200e9), "PCIe": Link(latency=20e-6, bandwidth=12e9)}
-HOST_BANDWIDTH = 12e9  # from memory that is not pinned, to a card on PCIe 4 x16
+class Hardware(NamedTuple):
+    """All ranks, as they were measured or are assumed to be."""
+
+    link: Link
+    speeds: tuple[float, ...]  # operations a second
+    rooms: tuple[float, ...]  # the bytes that are free on each card
+    host_bandwidth: float  # bytes a second, from the host's memory to a card
+
+    def times(self, ranks: int, room: float = inf) -> "Hardware":
+        return self._replace(speeds=self.speeds[:1] * ranks, rooms=(room,) * ranks)
 
 
-def is_worth_sending(width: int, link: Link | None) -> bool:
+# What the projection assumes for one card, in bf16. docs/benchmarks.md says where the figures come from.
+ASSUMED = {
+    "H100, NVLink": Hardware(Link(latency=20e-6, bandwidth=200e9), (400e12,), (inf,), 25e9),
+    "4090, PCIe 4 x16": Hardware(Link(latency=20e-6, bandwidth=8e9), (140e12,), (inf,), 12e9),
+    "4090, PCIe 4 x8": Hardware(Link(latency=20e-6, bandwidth=4e9), (140e12,), (inf,), 8e9),
+}
+
+
+def levelled(speeds: Sequence[float]) -> tuple[float, ...]:
+    """Each speed, or that of a faster card which it is nearly like."""
+    levels: list[float] = []
+    for speed in sorted(speeds, reverse=True):
+        if not levels or speed < _LIKE_THE_FASTEST * levels[-1]:
+            levels.append(speed)
+    return tuple(min(level for level in levels if level >= speed) for speed in speeds)
+
+
+def shares_by(amounts: Sequence[float]) -> tuple[int, ...]:
+    """Small whole numbers in about their proportion."""
+    return reduced([max(1, round(_STEPS_OF_SPEED * amount / max(amounts))) for amount in levelled(amounts)])
+
+
+def reduced(shares: Sequence[int]) -> tuple[int, ...]:
+    return tuple(part // gcd(*shares) for part in shares)
+
+
+def pace(speeds: Sequence[float], shares: Sequence[int]) -> float:
+    """The speed of equal cards that would finish equal shares as soon."""
+    return min(speed / part for speed, part in zip(speeds, shares, strict=True)) * sum(shares) / len(shares)
+
+
+def is_worth_sending(width: int, link: Link | None, speeds: Sequence[float]) -> bool:
     """Whether a token's projection, in two bytes a number, arrives sooner than a card would compute it again."""
-    return link is None or 2 * width / link.bandwidth < 2 * width**2 / CARD_FLOPS
+    return link is None or 2 * width / link.bandwidth < 2 * width**2 / max(speeds)
 
 
 @dataclass(frozen=True)
@@ -48,41 +93,54 @@ class ForwardCost:
     """One rank's part in one forward of a transformer."""
 
     flops: float
-    attention_flops: float  # those of them that transfers can hide behind
+    attention_flops: float  # those of them that the overlapped schedule hides transfers behind
     sent: float  # bytes
     attentions: int  # that exchange tensors
-    host_seconds: dict[Exchange, float]  # that Python needs to issue the work, with no transfer's launch
+    host_seconds: Mapping[Exchange, float]  # that Python needs to issue the work, for each exchange that it can have
 
-    def card_seconds(self, link: Link) -> float:
-        on_the_wire = self.sent / link.bandwidth
-        if self.exchange(link) == "overlapped":
-            on_the_wire = max(on_the_wire / MOST_ROUNDS, on_the_wire - self.attention_flops / CARD_FLOPS)
-        # The first transfer of an attention and its last can never be hidden.
-        return self.flops / CARD_FLOPS + on_the_wire + 2 * self.attentions * link.latency
+    def card_seconds(self, link: Link, speed: float, exchange: Exchange) -> float:
+        computing, attending, on_the_wire = self.flops / speed, self.attention_flops / speed, self.sent / link.bandwidth
+        if exchange == "lanes":
+            # The link idles while the first lane runs its layers, but for the last lane's output.
+            first, last = LANES[0] / sum(LANES), LANES[-1] / sum(LANES)
+            seconds = _COST_OF_LANES * max(computing, first * (computing - attending) + on_the_wire * (1 - last / 4))
+        elif exchange == "overlapped":
+            seconds = computing + max(on_the_wire / MOST_ROUNDS, on_the_wire - attending)
+        else:
+            seconds = computing + on_the_wire
+        return seconds + 2 * self.attentions * link.latency  # of an attention's first transfer, and its last
 
-    def issuing_seconds(self, link: Link) -> float:
-        exchange = self.exchange(link)
+    def issuing_seconds(self, link: Link, exchange: Exchange) -> float:
         return self.host_seconds[exchange] + self.attentions * _TRANSFERS[exchange] * link.latency
 
-    def seconds(self, link: Link) -> float:
-        """A projection. The host runs ahead of the card, so the slower of the two sets the pace."""
-        return max(self.card_seconds(link), self.issuing_seconds(link))
+    def seconds(self, link: Link, speed: float, exchange: Exchange | None = None) -> float:
+        """The host runs ahead of the card, so the slower of the two sets the pace."""
+        exchange = exchange or self.exchange(link, speed)
+        return max(self.card_seconds(link, speed, exchange), self.issuing_seconds(link, exchange))
 
-    def exchange(self, link: Link) -> Exchange:
-        return link.best_exchange(self.sent / self.attentions) if self.attentions else "packed"
+    def exchange(self, link: Link, speed: float) -> Exchange:
+        """The one that it gets unless the user insists."""
+        schedule = link.best_exchange(self.sent / self.attentions) if self.attentions else "packed"
+        if self.attentions and "lanes" in self.host_seconds:
+            return "lanes" if self.seconds(link, speed, "lanes") < self.seconds(link, speed, schedule) else schedule
+        return schedule
 
 
 # Of one of FLUX's blocks: the slow end of what the host-time benchmark gives.
-_HOST_SECONDS_PER_BLOCK: dict[Exchange, float] = {"packed": 0.9e-3, "overlapped": 1.1e-3}
+_HOST_SECONDS_PER_BLOCK: dict[Exchange, float] = {"packed": 0.9e-3, "overlapped": 1.1e-3, "lanes": 2.2e-3}
 _STOCK_SECONDS_PER_BLOCK = 0.7e-3
 _WEIGHTS_PER_TOKEN = 12  # times the width squared: four projections for attention, and a feed-forward of eight
 
 
-def estimate_forward(blocks: int, width: int, tokens: int, ranks: int, sent: float) -> ForwardCost:
+def estimate_forward(
+    blocks: int, width: int, tokens: int, ranks: int, sent: float, batch: int = 1, has_lanes: bool = False
+) -> ForwardCost:
     """The cost of a model that is known only by its configuration, taking its blocks to be of the usual kind."""
-    own_tokens = -(-tokens // ranks)
+    own_tokens = batch * -(-tokens // ranks)
     attention_flops = blocks * 4 * own_tokens * tokens * width
     linear_flops = blocks * 2 * own_tokens * _WEIGHTS_PER_TOKEN * width**2
-    per_block = _HOST_SECONDS_PER_BLOCK if ranks > 1 else dict.fromkeys(EXCHANGES, _STOCK_SECONDS_PER_BLOCK)
-    host_seconds = {exchange: blocks * seconds for exchange, seconds in per_block.items()}
+    host_seconds = {
+        exchange: blocks * (_HOST_SECONDS_PER_BLOCK[exchange] if ranks > 1 else _STOCK_SECONDS_PER_BLOCK)
+        for exchange in (EXCHANGES if has_lanes else SCHEDULES)
+    }
     return ForwardCost(linear_flops + attention_flops, attention_flops, sent, blocks if ranks > 1 else 0, host_seconds)

@@ -1,13 +1,17 @@
 """Checking and choosing degrees. Nothing here needs torch, so the command can answer at once."""
 
-from dataclasses import asdict, dataclass
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
 from math import gcd, prod
 
-from .costs import EXCHANGES
+from .costs import EXCHANGES, ForwardCost, Hardware, estimate_forward, pace, shares_by
 from .errors import UsageError
 
-# With fewer tokens than this on a rank, a GPU waits for transfers and kernel launches more than it computes.
-FEWEST_TOKENS_PER_RANK = 256
+LARGEST_SHARE = 100
+_USUAL_HEAD_WIDTH = 128
+_MOST_DEALT = 1000  # Of more prompts, so many show how long all take.
+_LEAST_GAIN = 1.02  # for which a simpler layout is given up
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,14 @@ class Degrees:
     def ranks(self) -> int:
         return prod(asdict(self).values())
 
+    @property
+    def replica_ranks(self) -> int:
+        return self.ranks // self.data_parallel_degree
+
+
+# The seconds for which weights come from the host in each forward, with these degrees and this room on a card.
+Streaming = Callable[[Degrees, float], float]
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -60,6 +72,10 @@ class Workload:
         tokens: In one forward.
         guided: Whether each step has two guidance branches.
         prompts: How many calls the script can deal out to replicas.
+        width: Of a token. By default it is 128 for each head.
+        blocks: With an attention over all tokens.
+        itemsize: The bytes of one number.
+        has_lanes: Whether the model's plan allows lanes.
 
     Raises:
         UsageError: A count is not a whole number of at least 1.
@@ -72,37 +88,92 @@ class Workload:
     tokens: int
     guided: bool = False
     prompts: int = 1
+    _: KW_ONLY
+    width: int | None = None
+    blocks: int = 40
+    itemsize: int = 2
+    has_lanes: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("heads", "tokens", "prompts"):
+        for name in ("heads", "tokens", "prompts", "blocks", "itemsize", *["width"] * (self.width is not None)):
             if not isinstance(value := getattr(self, name), int) or value < 1:
                 raise UsageError(f"A workload's {name} must be a whole number of at least 1, not {value!r}.")
 
     def layouts(self, ranks: int) -> list[Degrees]:
-        """Every way to use `ranks` ranks, with the best first.
-
-        One result should come soon, so replicas get only the ranks that a sample cannot keep busy. Among the rest,
-        the least traffic wins, and then the least Ring, which cannot use the user's attention backend.
-        """
-
-        def cost(degrees: Degrees) -> tuple[float, ...]:
-            sequence = degrees.ulysses_degree * degrees.ring_degree
-            is_starved = sequence > 1 and self.tokens < sequence * FEWEST_TOKENS_PER_RANK
-            return is_starved, degrees.data_parallel_degree, self.traffic(degrees), degrees.ring_degree
-
+        """Every way to use `ranks` ranks, from the one that sends the least."""
         layouts = [
             Degrees(ranks // (data * cfg * ring), ring, cfg, data)
-            for data in range(1, min(ranks, self.prompts) + 1)
+            for data in range(1, ranks + 1)
             for cfg in ((1, 2) if self.guided else (1,))
             for ring in range(1, ranks + 1)
             if ranks % (data * cfg * ring) == 0
         ]
-        return sorted(layouts, key=cost)
+        return sorted(layouts, key=lambda degrees: (self.traffic(degrees), degrees.ring_degree, degrees.cfg_degree))
+
+    def best_layout(
+        self, hardware: Hardware, streaming: Streaming | None = None, among: Sequence[Degrees] = ()
+    ) -> Degrees:
+        """The one in which all prompts are done soonest. It may have replicas that get none."""
+        layouts = among or self.layouts(len(hardware.speeds))
+        seconds = {degrees: self.seconds(degrees, hardware, streaming) for degrees in layouts}
+        return next(degrees for degrees in layouts if seconds[degrees] <= _LEAST_GAIN * min(seconds.values()))
+
+    def seconds(self, degrees: Degrees, hardware: Hardware, streaming: Streaming | None = None) -> float:
+        """For one step of every prompt. Each prompt goes to the fastest replica that is free."""
+        firsts = range(0, degrees.ranks, degrees.replica_ranks)
+        steps = [self._step_seconds(degrees, hardware, first, streaming) for first in firsts]
+        dealt, end = min(self.prompts, _MOST_DEALT), 0.0
+        replicas = sorted((0.0, step) for step in steps)  # when each is free, and how long it takes
+        for _ in range(dealt):
+            free, step = replicas[0]
+            heapq.heapreplace(replicas, (free + step, step))
+            end = max(end, free + step)
+        return end * self.prompts / dealt
+
+    def forward_cost(self, ulysses: int, ring: int, shares: Sequence[int] = (1,), batch: int = 1) -> ForwardCost:
+        """For a rank with the mean share, but with the transfers of the largest."""
+        if len(set(shares)) > 1:  # Each rank then keeps its own queries.
+            ulysses, ring = 1, ulysses * ring
+        width = self.width or _USUAL_HEAD_WIDTH * self.heads
+        vectors = vectors_sent(self.heads, self.tokens, self.tokens, ulysses, ring) * max(shares) * len(shares)
+        sent = vectors / sum(shares) * batch * self.blocks * self.itemsize * width / self.heads
+        return estimate_forward(self.blocks, width, self.tokens, ulysses * ring, sent, batch, self.has_lanes)
 
     def traffic(self, degrees: Degrees) -> float:
-        """How many vectors of one head a rank sends for each attention layer and step."""
-        passes = 2 // degrees.cfg_degree if self.guided else 1
-        return passes * vectors_sent(self.heads, self.tokens, self.tokens, degrees.ulysses_degree, degrees.ring_degree)
+        """The bytes that a rank sends in one step, with equal shares."""
+        forwards, ulysses, ring = self._division(degrees)
+        return forwards * self.forward_cost(ulysses, ring).sent
+
+    def _division(self, degrees: Degrees) -> tuple[int, int, int]:
+        """A rank's forwards in a step, and the Ulysses and Ring degrees of each."""
+        if self.guided:
+            return 2 // degrees.cfg_degree, degrees.ulysses_degree, degrees.ring_degree
+        if degrees.ring_degree > 1:
+            return 1, degrees.ulysses_degree, degrees.ring_degree * degrees.cfg_degree
+        return 1, degrees.ulysses_degree * degrees.cfg_degree, 1
+
+    def _step_seconds(self, degrees: Degrees, hardware: Hardware, first: int, streaming: Streaming | None) -> float:
+        """On the replica that starts at rank `first`."""
+        (forwards, ulysses, ring), end, link = self._division(degrees), first + degrees.replica_ranks, hardware.link
+        fetching = streaming(degrees, min(hardware.rooms[first:end])) if streaming else 0
+        slowest = 0.0
+        for start in range(first, end, ulysses * ring):
+            speeds = hardware.speeds[start : start + ulysses * ring]
+            cost = self.forward_cost(ulysses, ring, shares := shares_by(speeds))
+            # Streamed weights and attention's tensors reach a card through the same slot.
+            in_the_slot = fetching + cost.sent / max(link.bandwidth, hardware.host_bandwidth) if fetching else 0
+            slowest = max(slowest, cost.seconds(link, pace(speeds, shares)), in_the_slot)
+        return forwards * slowest
+
+
+def why_idle(workload: Workload, degrees: Degrees, hardware: Hardware) -> str:
+    """One line for a chosen layout in which a replica gets no prompt, and otherwise nothing."""
+    if degrees.data_parallel_degree <= workload.prompts:
+        return ""
+    return (
+        f"Each result gets {degrees.replica_ranks} of the {degrees.ranks} ranks, since more would not make it sooner "
+        f"at this size, over a link of {hardware.link.bandwidth / 1e9:.2g} GB/s. Degrees of your own override that."
+    )
 
 
 def check_settings(timeout: float, exchange: str | None) -> None:
@@ -110,7 +181,18 @@ def check_settings(timeout: float, exchange: str | None) -> None:
     if not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if exchange not in (None, *EXCHANGES):
-        raise UsageError(f'exchange must be "packed", "overlapped" or None, not {exchange!r}.')
+        raise UsageError(f'exchange must be "packed", "overlapped", "lanes" or None, not {exchange!r}.')
+
+
+def check_shares(shares: Sequence[int] | None, degrees: Degrees) -> None:
+    if shares is None:
+        return
+    is_list = isinstance(shares, list | tuple) and len(shares) == degrees.replica_ranks
+    if not (is_list and all(isinstance(part, int) and 1 <= part <= LARGEST_SHARE for part in shares)):
+        raise UsageError(
+            f"shares must be {degrees.replica_ranks} whole numbers from 1 to {LARGEST_SHARE}, one for each rank of a "
+            f"replica, not {shares!r:.60}."
+        )
 
 
 def vectors_sent(heads: int, queries: int, keys: int, ulysses: int, ring: int) -> float:

@@ -10,10 +10,10 @@ from harness import ranks as rank_process
 from harness.tensors import distance
 from tests.parity import TOLERANCE, error_of
 from wrapper.attention.parallel import parallel_attention
-from wrapper.costs import EXCHANGES
+from wrapper.costs import SCHEDULES
 from wrapper.distributed import all_reduce
 from wrapper.distributed.mesh import current_mesh
-from wrapper.distributed.segments import Segment, Tokens
+from wrapper.distributed.segments import Segment, Shares, Tokens
 
 
 def plain(query, key, value, mask=None, scale=None):
@@ -37,7 +37,7 @@ def randn(*shape):
 
 
 @pytest.mark.parametrize("layout", ["U2", "U3", "U4", "R2", "R3", "U2xR2", "C2xU2", "C2xR2"])
-@pytest.mark.parametrize("exchange", EXCHANGES)
+@pytest.mark.parametrize("exchange", SCHEDULES)
 def test_random_shapes_masks_and_gradients(ranks, layout, exchange):
     ranks.exchange = exchange
     for distances in ranks.run(layout, _random_cases, 40):
@@ -51,10 +51,13 @@ def _random_cases(count):
         draw = random.Random(seed)
         torch.manual_seed(seed)
         rows = draw.randint(1, 3)
-        image = Segment(rows * draw.randint(group.size, 11), group.size, rows)
-        others = [Segment(draw.randint(0, 9), group.size, whole=draw.random() < 0.3) for _ in range(draw.randint(0, 2))]
+        image = Segment(rows * draw.randint(group.size, 11), Shares.equal(group.size), rows)
+        others = [
+            Segment(draw.randint(0, 9), Shares.equal(group.size), whole=draw.random() < 0.3)
+            for _ in range(draw.randint(0, 2))
+        ]
         keys = Tokens([*others, image])
-        queries = draw.choice([keys, Tokens([image]), Tokens([Segment(draw.randint(1, 9), group.size)])])
+        queries = draw.choice([keys, Tokens([image]), Tokens([Segment(draw.randint(1, 9), Shares.equal(group.size))])])
         batch, heads, scale = draw.randint(1, 3), draw.randint(1, 13), draw.choice([None, 0.2])
         trains = seed % 4 == 0
         tensors = [randn(batch, tokens.length, heads, 8).requires_grad_(trains) for tokens in (queries, keys, keys)]
@@ -93,7 +96,7 @@ def test_ring_merges_blocks_of_very_different_weight(ranks, layout):
 
 def _one_loud_block():
     torch.manual_seed(0)
-    tokens, rank = Tokens([Segment(12, 3)]), rank_process.world.rank
+    tokens, rank = Tokens([Segment(12, Shares.equal(3))]), rank_process.world.rank
     tensors = [randn(2, 12, 4, 8) for _ in range(3)]
     tensors[1][:, 4:8] *= 10
     expected = tokens.take_held(plain(*tensors), 1, rank)
@@ -104,14 +107,14 @@ def _one_loud_block():
 
 
 @pytest.mark.parametrize("layout", ["R3", "U2xR2"])
-@pytest.mark.parametrize("exchange", EXCHANGES)
+@pytest.mark.parametrize("exchange", SCHEDULES)
 def test_a_query_that_sees_no_key_gets_zeros_as_in_torch(ranks, layout, exchange):
     ranks.exchange = exchange
     assert ranks.run(layout, _blind_sample)[0] == (True, True)
 
 
 def _blind_sample():
-    tokens = Tokens([Segment(12, current_mesh().replica_grid.ranks.size)])
+    tokens = Tokens([Segment(12, Shares.equal(current_mesh().replica_grid.ranks.size))])
     mask = torch.tensor([False, True], device=rank_process.world.device)[:, None, None, None].expand(2, 1, 1, 12)
     output = parallel(*(randn(2, 12, 4, 8) for _ in range(3)), tokens, tokens, mask)
     return bool((output[0] == 0).all()), bool(output.isfinite().all())
@@ -123,7 +126,7 @@ def test_a_mask_over_one_ranks_own_square_is_refused(ranks, layout):
 
 
 def _square_mask():
-    tokens = Tokens([Segment(12, 2)])
+    tokens = Tokens([Segment(12, Shares.equal(2))])
     return error_of(parallel, *(randn(1, 12, 4, 8) for _ in range(3)), tokens, tokens, randn(1, 1, 6, 6))
 
 
@@ -136,7 +139,7 @@ def test_fp8_is_close_whatever_a_tokens_size_and_keeps_zeros_finite(ranks, layou
 def _fp8():
     torch.manual_seed(0)
     group = current_mesh().replica_grid.ranks
-    tokens = Tokens([Segment(61, group.size)])
+    tokens = Tokens([Segment(61, Shares.equal(group.size))])
     query, key, value = (randn(2, 61, 5, 16) for _ in range(3))
     query[:, 3], value[:, 4], value[0], value[1] = 0, 0, value[0] * 1e6, value[1] * 1e-6
     expected = tokens.take_held(plain(query, key, value), 1, group.rank)

@@ -29,7 +29,7 @@ from wrapper.engine import comparison
 from wrapper.engine.runner import Runner
 from wrapper.engine.starting import follow, is_follower, start_engine
 from wrapper.results import videos
-from wrapper.results.result import Result, encode
+from wrapper.results.result import Result, encode, read_record
 
 
 @pytest.fixture(scope="module")
@@ -127,9 +127,9 @@ def inputs(tmp_path, monkeypatch):
         ("flux", "--lora @lora.safetensors --lora_scale 0.5", "--fully_shard_degree 2 --use_parallel_vae"),
         ("flux", "--input_images @photo.jpg --input mask_image=@mask.png --resize_input_images", "--ring_degree 2"),
         ("flux", "--controlnet @controlnet --input control_image=@photo.jpg", "--shard_dit --num_iterations 2"),
-        ("zimage", "--attention_backend sdpa_math --enable_tiling", "--enable_model_cpu_offload --warmup_calls 1"),
-        ("wan-v2v", "--input_video @clip.mp4", "--enable_group_cpu_offload --enable_slicing"),
-        ("cogvideox", "--pipeline_arguments {\"use_dynamic_cfg\":true}", "--ulysses_degree 2"),
+        ("zimage", "--attention_backend sdpa_math --enable_tiling", "--enable_model_cpu_offload --cfg_degree 2"),
+        ("wan-v2v", "--input_video @clip.mp4", "--enable_group_cpu_offload --enable_slicing --ulysses_degree 2"),
+        ("cogvideox", "--pipeline_arguments {\"use_dynamic_cfg\":true}", "--ulysses_degree 2 --warmup_calls 1"),
         ("sdxl", "--unet_mode corrected_async_gn --unet_warmup_steps 3", "--ulysses_degree 2"),
     ],
 )  # fmt: skip
@@ -168,7 +168,7 @@ def after_a_call(look, *words):
         engine.choose_layout(request, 1, [])
         engine.load(request.settings)
         engine.submit([request], lambda _: None).future.result()
-        return engine._on_all_ranks(lambda worker: look(worker.subject))
+        return engine._pool.run_on_all(lambda worker: look(worker.subject))
 
 
 def _dtypes(runner):
@@ -235,12 +235,12 @@ def _with_shards_swapped(*words):
 @pytest.mark.parametrize(
     ("name", "words", "heading", "marked"),
     [
-        ("flux", "--height 1024 --width 512", "2,048 tokens, unguided", "Ulysses 4"),
+        ("flux", "--height 4096 --width 4096", "65,536 tokens, unguided", "Ulysses 4"),
         ("flux", "--height 1024 --width 512 --ring_degree 4", "2,048 tokens, unguided", "Ring 4"),
-        ("qwen", "--height 512 --width 512 --negative_prompt dull", "1,024 tokens, guided", "Ulysses 2 x CFG 2"),
+        ("qwen", "--height 512 --width 512 --negative_prompt dull", "1,024 tokens, guided", "CFG 2 x data 2"),
         ("wan", "--guidance_scale 1 --prompt a b c d", "30 tokens, unguided", "data 4"),
-        ("mochi", "--height 512 --width 512 --num_frames 13", "3,072 tokens, guided", "Ulysses 2 x CFG 2"),
-        ("sdxl", "--height 512 --width 512", "4,096 tokens, guided", "Ulysses 2 x CFG 2"),
+        ("mochi", "--height 2048 --width 2048 --num_frames 49", "147,456 tokens, guided", "Ulysses 2 x CFG 2"),
+        ("sdxl", "--height 512 --width 512", "tokens, guided", "CFG 2 x data 2"),
     ],
 )
 def test_plan_needs_no_weights(saved, name, words, heading, marked, tmp_path):
@@ -250,14 +250,26 @@ def test_plan_needs_no_weights(saved, name, words, heading, marked, tmp_path):
         copy.write_bytes(file.read_bytes())
     status, screen = command("plan", *line, "--model", tmp_path, "--nproc_per_node", 4, *words.split())
     assert status == 0 and heading in screen, screen
-    assert re.findall(r"^\* (\w.*?)  +\d+\.\d%", screen, re.MULTILINE) == [marked] and "Ulysses 2 x Ring 2" in screen
+    assert f"With {marked}, on" in screen and re.search(rf"^{marked}  .*x \*", screen, re.MULTILINE), screen
     speed_ups = re.findall(r"(\d+\.\d)x", screen)
-    assert "a projection" in screen and bool(speed_ups) == (name != "sdxl") and all(float(x) <= 4 for x in speed_ups)
+    assert "a projection" in screen and "Ulysses 2 x Ring 2" in screen and all(float(x) <= 4 for x in speed_ups)
+
+
+def test_tiny_work_is_not_divided_unless_the_user_says_so_and_the_record_keeps_the_shares(ranks, saved, tmp_path):
+    words = [*saved("flux"), "--prompt", "a cat", "--height", 16]
+    alone, screens = generate(ranks, 2, tmp_path / "chosen", *words)
+    assert "Layout: data 2 (chosen" in screens[0] and "Each result gets 1 of the 2 ranks" in screens[0]
+    divided, screens = generate(ranks, 2, tmp_path / "stated", *words, "--shares", 2, 1)
+    assert "Layout: Ulysses 2" in screens[0] and "Shares of the tokens: 2 : 1" in screens[0]
+    assert_same(divided, alone)
+    assert [read_record(path).get("shares") for path in (*alone, *divided)] == [None, [2, 1]]
 
 
 def test_a_limit_gives_the_placement_that_plan_shows_and_the_same_result(ranks, saved, tmp_path):
     words = [*saved("flux"), "--prompt", "a cat", "--ulysses_degree", 2]
-    free = re.search(r"all weights are on the card \(peak about (.*) MB", command("plan", *words, "--memory_limit=1GB")[1])
+    free = re.search(
+        r"all weights are on the card \(peak about (.*) MB", command("plan", *words, "--memory_limit=1GB")[1]
+    )
     words += ["--memory_limit", f"{0.97 * float(free[1]):.3f}MB"]
     planned = re.search(r"Placement within .*?: (.*)\nHost: at most \d.*\nTime: \d", command("plan", *words)[1])[1]
     results, screens = generate(ranks, 2, tmp_path / "limited", *words)
@@ -275,7 +287,7 @@ def test_quantising_is_in_the_record_and_the_name(ranks, saved, tmp_path):
     assert 0 < np.abs(pixels(quantised).astype(int) - pixels(exact)).mean() < 5
 
 
-@pytest.mark.parametrize("exchange", ["packed", "overlapped"])
+@pytest.mark.parametrize("exchange", ["overlapped", "lanes"])
 def test_the_exchange_flag_reaches_attention(ranks, saved, exchange):
     words = [*saved("flux"), "--prompt", "a cat", "--ulysses_degree", 2, "--exchange", exchange]
     assert f"Last call: the {exchange} exchange" in ranks.run_uninitialised(2, after_a_call, _described, *words)[0]

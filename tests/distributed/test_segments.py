@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from wrapper.distributed.segments import Segment, Tokens, share
+from wrapper.costs import LANES
+from wrapper.distributed.segments import Segment, Shares, Tokens, share
 
 
 @pytest.mark.parametrize("parts", range(1, 10))
@@ -22,7 +23,8 @@ def test_every_token_is_owned_once_and_no_rank_holds_nothing(seed):
     for _ in range(40):
         ranks = draw.randint(1, 9)
         rows = [draw.randint(1, 3) for _ in range(draw.randint(1, 3))]
-        tokens = Tokens([Segment(count * draw.randint(1, 20), ranks, count, draw.random() < 0.2) for count in rows])
+        shares = Shares([draw.randint(1, 1 + seed) for _ in range(ranks)])
+        tokens = Tokens([Segment(count * draw.randint(1, 40), shares, count, draw.random() < 0.2) for count in rows])
         whole = torch.arange(tokens.length).expand(2, -1)
         owned = [tokens.take_owned(whole, 1, rank) for rank in range(ranks)]
         assert sorted(torch.cat(owned, 1)[0].tolist()) == list(range(tokens.length))
@@ -36,3 +38,18 @@ def test_every_token_is_owned_once_and_no_rank_holds_nothing(seed):
             order = torch.arange(segment.length)
             shards = torch.cat([segment.take_owned(order, 0, rank) for rank in range(ranks)])
             assert torch.equal(segment.reorder(shards), order)
+
+
+def test_lanes_tile_their_ranks_share_and_none_is_empty():
+    draw = random.Random(0)
+    for _ in range(300):
+        weights, length = [draw.randint(1, 12) for _ in range(draw.randint(1, 5))], draw.randint(0, 200)
+        lanes = [Shares(weights, LANES, lane) for lane in range(len(LANES))]
+        for rank, weight in enumerate(weights):
+            start, size = Shares(weights).run(length, rank)
+            runs = [lane.run(length, rank) for lane in lanes]
+            assert [item for first, count in runs for item in range(first, first + count)] == [
+                *range(start, start + size)
+            ]
+            assert abs(size - length * weight / sum(weights)) < 1
+            assert length < lanes[0].fewest or all(count for _, count in runs)

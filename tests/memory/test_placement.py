@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import replace
 from unittest.mock import patch
 
 import diffusers
@@ -16,9 +17,10 @@ from tests.memory import placed
 from tests.memory.placed import KINDS, ComputingOnlyOnTheCard, build, kind_of, only_weights_count
 from tests.parity import TOLERANCE, error_of, result_of
 from tests.runtime.test_changes import _lora_weights
+from wrapper.distributed.mesh import current_mesh
 from wrapper.memory import activations, mapped
 from wrapper.memory.blocks import is_on_card, size_in, slots_of
-from wrapper.memory.choice import RESERVE
+from wrapper.memory.choice import RESERVE, least_peak
 from wrapper.memory.placement import placing_of
 from wrapper.runtime.adapter import models_of
 
@@ -203,6 +205,26 @@ def _sizes(folder):
         is_decoded_alone = rank_process.world.rank > 0 or bool(pipe.vae.decode(latents).sample.isfinite().all())
     error = distance(result, result_of("flux", build("flux"), **sizes))
     return placements, error, error_of(result_of, "flux", pipe, height=2048, width=2048), is_decoded_alone
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_fast_card_with_no_room_for_its_share_gets_a_smaller_one(ranks, layout, folders):
+    for shares, error in ranks.run(layout, _short_of_room, folders("flux")):
+        assert shares == [(3, 1), (1, 1)] and error < TOLERANCE
+
+
+def _short_of_room(folder):
+    pipe, mesh, shares = wrapper.load_pipeline(folder, dtype=torch.float32, memory_limit="1GB"), current_mesh(), []
+    placing, size = placing_of(pipe), {"grid": (16, 16), "num_inference_steps": 1}
+    with (
+        patch.object(mesh, "replica_grid", replace(mesh.replica_grid, speeds=(3e9, 1e9))),
+        patch.object(activations, "of_vae", return_value=(0, 0)),
+    ):
+        for _ in range(2):
+            result = result_of("flux", pipe, **size)
+            shares.append(mesh.replica_grid.shares.weights)
+            placing.limit, placing.last = least_peak(*placing.last[1:]) - 1, None
+    return shares, distance(result, result_of("flux", build("flux"), **size))
 
 
 @pytest.mark.parametrize("layout", ["U2"])

@@ -37,7 +37,7 @@ def test_a_pipeline_before_and_after_a_call(ranks, layout):
         "fp8 transfers, an approximation",
         "this rank had 8 of the 15 image tokens",
         "the overlapped exchange, for attention over 16 keys",
-        "text has fewer tokens than there are ranks",
+        "text has too few tokens to divide",
     ):
         assert expected in after
     assert "into bands of rows" in unet and "half of the batch" in unet and "stale bands after 5 steps" in unet

@@ -61,9 +61,9 @@ class AttentionCall:
             return self.started.attend(query, key, mask, self.scale, self.backend)
         arguments = (query, key, value, mask, self.scale, self.backend, query_tokens.numbers, key_tokens.numbers)
         if not torch.compiler.is_dynamo_compiling():
-            return parallel_attention(*arguments, grid, fp8)
+            return parallel_attention(*arguments, grid, fp8, self.layout.lanes)
         if not needs_gradient(query, key, value):
-            return compiled_attention(*arguments, grid.spans_cfg, fp8)
+            return compiled_attention(*arguments)
         # The operator has no backward, so for training the compiler traces the exchange itself.
         schedule = make_schedule(grid, query_tokens, key_tokens, value.shape[2], "packed")
         return attend_packed(schedule, query, key, value, mask, self.scale, self.backend)

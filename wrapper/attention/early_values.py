@@ -21,7 +21,7 @@ def send_values_early(
 ) -> tuple[Attention, OverlappedAttention | None]:
     """What the processor should take for `attn`, and the attention that has begun, if the schedule is overlapped."""
     tokens, held = layout.shard(segments)
-    if tokens.whole or layout.keeps_stock_order or torch.is_grad_enabled() or function_modes():
+    if tokens.whole or layout.lanes or layout.keeps_stock_order or torch.is_grad_enabled() or function_modes():
         return attn, None
     # The values are not there yet, and are taken to be as large as their input. That decides speed and nothing else.
     vector_bytes = hidden_states.shape[0] * hidden_states.shape[-1] * hidden_states.itemsize // attn.heads

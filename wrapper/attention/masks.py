@@ -26,10 +26,15 @@ class MaskOrder:
         `mask` is (batch, heads, queries, keys), and may be 1 along the first three. It is either the whole model's
         mask, or this rank's part of a mask over keys alone. No axis is expanded, so a mask over keys stays small.
         """
+        return self.order_queries(self.join_keys(mask))
+
+    def order_queries(self, mask: Tensor) -> Tensor:
+        return mask if mask.shape[2] == 1 else _take(mask, 2, self.query_runs)
+
+    def join_keys(self, mask: Tensor) -> Tensor:
         queries, keys = mask.shape[2:]
         if keys == self.keys.length and queries in (1, self.queries.length):
-            mask = _take(mask, 3, self.key_runs)
-            return mask if queries == 1 else _take(mask, 2, self.query_runs)
+            return _take(mask, 3, self.key_runs)
         if keys == self.keys.held(self.ranks.rank) and queries == 1:
             mine = self.keys.keep_owned(mask, 3, self.ranks.rank).movedim(3, 0)
             return all_gather(mine, self.key_lengths, self.ranks).movedim(0, 3)

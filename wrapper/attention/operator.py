@@ -7,14 +7,14 @@ in eager mode, and the graph does not grow with the number of ranks.
 import torch
 from torch import Tensor
 
-from ..distributed.mesh import mesh_in_use
 from .parallel import parallel_attention
+from .present import present
 
 # Not `custom_op`, whose Python layers for autograd and aliasing would run in every block.
 _library = torch.library.Library("dit_wrapper", "DEF")
 _library.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, str backend, "
-    "SymInt[] queries, SymInt[] keys, bool spans_cfg, str fp8) -> Tensor",
+    "SymInt[] queries, SymInt[] keys) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
 )
 
@@ -28,11 +28,11 @@ def _attention(
     backend: str,
     queries: list[int],
     keys: list[int],
-    spans_cfg: bool,
-    fp8: str,
 ) -> Tensor:
-    grid = mesh_in_use().grid(spans_cfg)
-    output = parallel_attention(query, key, value, mask, scale, backend, tuple(queries), tuple(keys), grid, fp8)
+    layout = present.layout
+    assert layout is not None
+    settings = tuple(queries), tuple(keys), layout.grid, layout.fp8, layout.lanes
+    output = parallel_attention(query, key, value, mask, scale, backend, *settings)
     return output.contiguous()
 
 

@@ -6,10 +6,10 @@ out once for all blocks and steps.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
-from ..costs import MOST_ROUNDS, Exchange
+from ..costs import MOST_ROUNDS, SCHEDULES, Exchange
 from ..degrees import vectors_sent
 from ..distributed.collectives import STAY, Group, Route
 from ..distributed.mesh import Grid
@@ -75,14 +75,17 @@ def choose_schedule(
     Unless `exchange` or the user has settled it, the link decides between the two kinds. It never chooses
     overlapped Ring, which runs torch's kernels, for a user who has chosen another backend.
     """
-    query_tokens, key_tokens = (Tokens.from_numbers(numbers, grid.ranks.size) for numbers in (queries, keys))
+    query_tokens, key_tokens = (Tokens.from_numbers(numbers, grid.shares) for numbers in (queries, keys))
+    grid = _for_its_shares(grid)
     vectors = vectors_sent(heads, query_tokens.length, key_tokens.length, grid.ulysses.size, grid.ring.size)
     needs_packing = has_own_backend and grid.ring.size > 1
     best = "packed" if grid.link is None or needs_packing else grid.link.best_exchange(vectors * vector_bytes)
-    return make_schedule(grid, query_tokens, key_tokens, heads, exchange or grid.exchange or best)
+    asked = exchange or grid.exchange
+    return make_schedule(grid, query_tokens, key_tokens, heads, asked if asked in SCHEDULES else best)
 
 
 def make_schedule(grid: Grid, queries: Tokens, keys: Tokens, heads: int, exchange: Exchange) -> Schedule:
+    grid = _for_its_shares(grid)
     query_lengths = [queries.held(rank) for rank in range(grid.ranks.size)]
     key_lengths = [keys.owned(rank) for rank in range(grid.ranks.size)]
     if exchange == "packed":  # Keys go straight to every rank that needs them, in whichever row.
@@ -93,6 +96,11 @@ def make_schedule(grid: Grid, queries: Tokens, keys: Tokens, heads: int, exchang
         ring_steps = _ring_steps(grid, key_lengths)
     mask_order = MaskOrder(queries, keys, grid.ranks)
     return Schedule(exchange, grid, keys, rounds, ring_steps, query_lengths == key_lengths, mask_order)
+
+
+def _for_its_shares(grid: Grid) -> Grid:
+    """Ulysses gives every rank an equal part of the attention. With unequal shares, each keeps its own queries."""
+    return grid if grid.is_even else replace(grid, ulysses=grid.ranks.neighbours(1), ring=grid.ranks)
 
 
 def _rounds(

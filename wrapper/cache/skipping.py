@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..attention.present import present
 from ..compat import diffusers_hooks
+from ..costs import LANES
 from ..distributed.collectives import Group, all_gather
-from ..distributed.layout import History
+from ..distributed.layout import History, Layout
 from ..errors import PlanError
 from ..plans.language import Arguments, Blocks
 from ..plans.paths import bind, positional_names
@@ -23,23 +25,52 @@ from .span import Span, Tensors
 
 
 class Skipping:
+    """Each lane has its own tensors, and all have the same verdicts."""
+
     def __init__(
         self, forward: Forward, history: History, blocks: list[tuple[nn.Module, Blocks]], policy: Policy
     ) -> None:
-        self.forward, self.history, self.blocks, self.policy = forward, history, blocks, policy
+        self.blocks, self.policy = blocks, policy
+        lanes = range(len(LANES)) if forward.has_lanes else [None]
+        self._lanes = {lane: _LaneSkipping(forward, history, blocks, policy, lane) for lane in lanes}
+
+    @property
+    def skipped(self) -> int:
+        return next(iter(self._lanes.values())).skipped
+
+    def hooks(self) -> Iterator[Hook]:
+        if self.policy.threshold == 0:  # Nothing will be skipped.
+            return
+        first = self.policy.first_blocks if self.policy.block_by_block else 0
+        for index in range(first, len(self.blocks) - self.policy.last_blocks):
+            yield around(self.blocks[index][0], self._call, index)
+
+    def _call(self, index: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        lane = None if present.layout is None else present.layout.grid.lane
+        return self._lanes[lane].call(index, call, *args, **kwargs)
+
+
+class _LaneSkipping:
+    def __init__(
+        self,
+        forward: Forward,
+        history: History,
+        blocks: list[tuple[nn.Module, Blocks]],
+        policy: Policy,
+        lane: int | None,
+    ) -> None:
+        self.forward, self.history, self.blocks, self.policy, self.lane = forward, history, blocks, policy, lane
         self.middle = range(policy.first_blocks, len(blocks) - policy.last_blocks)
         self.skipped = 0
         self.probe: Tensors = {}
         self.added: Tensors = {}
         self.skips = self.partner_computes = False
 
-    def hooks(self) -> Iterator[Hook]:
-        if self.policy.threshold == 0:  # Nothing will be skipped.
-            return
-        for index in range(self.middle.start if self.policy.block_by_block else 0, self.middle.stop):
-            yield around(self.blocks[index][0], self._call, index)
+    @property
+    def layout(self) -> Layout:
+        return present.layout or self.forward.layout
 
-    def _call(self, index: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, index: int, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         block, kind = self.blocks[index]
         arguments = bind(block, args, kwargs)
         main = kind.main or positional_names(block)[0]
@@ -50,7 +81,7 @@ class Skipping:
             return output
 
         members = range(index, index + 1) if self.policy.block_by_block else self.middle
-        span, step = self.history.values.setdefault((Span, members), Span()), self.history.age
+        span, step = self.history.values.setdefault((Span, members, self.lane), Span()), self.history.age
         if index == members.start:
             if self.policy.block_by_block:
                 self.probe = {kind: self._counted(arguments[main], kind, arguments).clone()}
@@ -81,7 +112,12 @@ class Skipping:
             # Sums, not means, because shards are uneven. One batch has one verdict, however it is divided.
             sums = [(_size(new - span.probe[kind]), _size(span.probe[kind])) for kind, new in self.probe.items()]
             ranks = (forward.mesh.replica_grid if forward.assignment.halves_batch else forward.layout.grid).ranks
-            change, size = _sum_over(ranks, torch.stack([torch.stack(pair) for pair in sums]).sum(0))
+            own, lanes = torch.stack([torch.stack(pair) for pair in sums]).sum(0), self.layout.lanes
+
+            def over_lanes(each: list[Tensor]) -> list[list[float]]:
+                return [_sum_over(ranks, torch.stack(each).sum(0))] * len(each)
+
+            change, size = _sum_over(ranks, own) if lanes is None else lanes.combine(self.lane or 0, own, over_lanes)
             self.skips = change < threshold * size
         span.skipped += self.skips
         if forward.weights is not None and forward.weights.is_sharded and forward.assignment.takes_turns:
@@ -92,7 +128,7 @@ class Skipping:
 
     def _counted(self, tensor: Tensor, kind: Blocks, arguments: Arguments) -> Tensor:
         """The tokens that this rank answers for, with padding set to zero."""
-        mask, layout = arguments.get(kind.mask), self.forward.layout
+        mask, layout = arguments.get(kind.mask), self.layout
         if layout.grid.ranks.size > 1:
             tokens, rank = layout.tokens(kind.segments), layout.grid.ranks.rank
             tensor = tokens.keep_owned(tensor, kind.dim, rank)

@@ -18,7 +18,7 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
         if len(requests) > 1:
             raise UsageError(f"verify takes one prompt, not {len(requests)}.")
         (request,) = requests
-        engine.choose_layout(request, 1, [*notices, *engine.check(requests)])
+        engine.choose_layout(request, 1, [*notices, *engine.check(requests)], must_divide=True)
         engine.load(request.settings, divide=False)
         with engine.advising():
             found = engine.compare(request)

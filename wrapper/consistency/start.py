@@ -44,6 +44,7 @@ def compare_pipeline_call(pipe: DiffusionPipeline, arguments: Arguments, mesh: M
         "pipeline": type(pipe).__name__,
         "features": sorted(map(str, setup_of(pipe).features.values())),
         "exchange": mesh.replica_grid.exchange,
+        "shares": mesh.replica_grid.shares.weights,
         "torch's settings": ambient_settings(),
         "scheduler": {"class": type(scheduler).__name__, **settings_in(getattr(scheduler, "config", {}))},
         **{name: _guider_settings(guider) for name, guider in adapter.guiders_of(pipe).items()},
@@ -60,6 +61,7 @@ def compare_direct_call(model: nn.Module, arguments: Arguments, mesh: Mesh) -> N
     values = {
         "model": type(model).__name__,
         "exchange": mesh.replica_grid.exchange,
+        "shares": mesh.replica_grid.shares.weights,
         "torch's settings": ambient_settings(),
         "its state": ModelState(model),
     }

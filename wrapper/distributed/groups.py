@@ -13,11 +13,17 @@ from ..degrees import Degrees
 _COORDINATORS = ("world", "model_replica", "dp", "cfg", "sp", "pp", "tp", "fs")
 
 
-def create_xfusers_groups(degrees: Degrees, backend: str, card: int) -> None:
-    """Those that carry a model's tensors get `backend`, and the others gloo. The default group must exist."""
+def create_xfusers_world(card: int) -> None:
+    """Over gloo, unless it exists. The default group must."""
     from xfuser.core.distributed import parallel_state
 
     parallel_state.init_distributed_environment(local_rank=card, backend="gloo")
+
+
+def create_xfusers_groups(degrees: Degrees, backend: str) -> None:
+    """Those that carry a model's tensors get `backend`, and the others gloo."""
+    from xfuser.core.distributed import parallel_state
+
     parallel_state.initialize_model_parallel(  # The Ulysses and Ring groups get the default group's backend.
         ulysses_degree=degrees.ulysses_degree,
         ring_degree=degrees.ring_degree,

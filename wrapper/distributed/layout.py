@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..errors import PlanError
 from .collectives import all_gather
+from .lanes import Lanes
 from .mesh import Grid
-from .segments import Segment, Tokens, join
+from .segments import Segment, Shares, Tokens, join
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Layout:
     def __init__(self, grid: Grid, local_residuals: bool = False, history: History | None = None) -> None:
         self.grid = grid
         self.local_residuals = local_residuals  # whether one model's divided output goes straight into the next
+        self.lanes: Lanes | None = None  # If there are any, this rank's tokens are only those of `grid.lane`.
         self.fp8 = ""  # which of "qkvo" travel as fp8
         self.history = history  # only within a wrapped pipeline's own steps
         self.segments: dict[str, Segment] = {}
@@ -45,7 +47,7 @@ class Layout:
 
     def define(self, name: str, length: int, *, rows: int = 1, whole: bool = False) -> None:
         """State a segment before any tensor shows it. See `Segment` for `rows` and `whole`."""
-        self.segments[name] = Segment(length, self.grid.ranks.size, rows, whole)
+        self.segments[name] = Segment(length, self.grid.shares, rows, whole)
         self._origins[name] = self.entry
         self._shards = {}
 
@@ -87,11 +89,9 @@ class Layout:
 
     def gather_along(self, tensor: Tensor, names: tuple[str, ...], dim: int) -> Tensor:
         """`gather`, for an axis that is known to be these segments'."""
-        ranks = self.grid.ranks
-        parts = []
-        for segment, part in self.tokens(names).held_parts(tensor.movedim(dim, 0), 0, ranks.rank):
-            lengths = [segment.owned(rank) for rank in range(ranks.size)]
-            parts.append(segment.reorder(all_gather(segment.keep_owned(part, 0, ranks.rank), lengths, ranks)))
+        rank = self.grid.ranks.rank
+        held = self.tokens(names).held_parts(tensor.movedim(dim, 0), 0, rank)
+        parts = [self._gather_segment(segment, segment.keep_owned(part, 0, rank)) for segment, part in held]
         return join(parts, 0).movedim(0, dim).contiguous()
 
     def segments_of_length(self, length: int) -> tuple[str, ...]:
@@ -127,6 +127,21 @@ class Layout:
         twin = copy.copy(self)
         twin.segments, twin.notes, twin._shards = dict(self.segments), dict(self.notes), {}
         return twin
+
+    def _gather_segment(self, segment: Segment, owned: Tensor) -> Tensor:
+        ranks = self.grid.ranks
+
+        def from_all_ranks(segment: Segment, owned: Tensor) -> Tensor:
+            return segment.reorder(all_gather(owned, [segment.owned(rank) for rank in range(ranks.size)], ranks))
+
+        def from_all_lanes(each: list[Tensor]) -> list[Tensor]:
+            of_ranks = Segment(segment.length, Shares(segment.shares.weights), segment.rows)
+            whole = from_all_ranks(of_ranks, segment.side_by_side(each))
+            return [whole, *(whole.clone() for _ in each[1:])]  # A forward may change it in place.
+
+        if self.lanes is None:
+            return from_all_ranks(segment, owned)
+        return self.lanes.combine(self.grid.lane or 0, owned, from_all_lanes)
 
     def _measure(self, names: tuple[str, ...]) -> tuple[Tokens, int]:
         for name in names:

@@ -1,8 +1,9 @@
 """The mesh: the ranks that work on one sample, over xfuser's process groups."""
 
+import functools
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -10,14 +11,16 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from ..costs import Exchange, Link
+from ..costs import LANES, Exchange, Link, reduced, shares_by
 from ..degrees import Degrees
 from ..errors import StateError, UnsupportedError
 from .aborts import wait_on_host
 from .cards import own_device
 from .collectives import Group, all_gather
 from .faults import FaultMonitor
-from .link import measure_link
+from .first_transfer import try_first_transfer
+from .measuring import measure_link, measure_speeds
+from .segments import Shares
 
 _Value = TypeVar("_Value")
 # Unless `initialize` sets another. xfuser leaves NCCL its default of 600 s, and ours has to come first.
@@ -31,9 +34,24 @@ class Grid:
     ranks: Group
     ulysses: Group  # this rank's row
     ring: Group  # and its column
-    spans_cfg: bool = False
     link: Link | None = None  # None until it is measured, and for one rank
-    exchange: Exchange | None = None  # the schedule that the user insists on
+    exchange: Exchange | None = None  # the one that the user insists on
+    speeds: tuple[float, ...] = ()  # each rank's operations a second, once they are measured
+    weights: tuple[int, ...] = ()  # of the ranks' shares. They are equal if there are none.
+    lane: int | None = None  # whose part of each share this grid stands for
+    shares: Shares = field(init=False)
+
+    def __post_init__(self) -> None:
+        weights = self.weights or [1] * self.ranks.size
+        object.__setattr__(self, "shares", Shares(weights) if self.lane is None else Shares(weights, LANES, self.lane))
+
+    @property
+    def is_even(self) -> bool:
+        return len(set(self.weights)) <= 1
+
+    @functools.cached_property
+    def lanes(self) -> tuple["Grid", ...]:
+        return tuple(replace(self, lane=lane) for lane in range(len(LANES)))
 
 
 @dataclass(eq=False)
@@ -47,14 +65,17 @@ class Mesh:
     cpu_group: dist.ProcessGroup | None = None  # all ranks, for small messages between hosts
     device_group: dist.ProcessGroup | None = None  # all ranks
     monitor: FaultMonitor | None = None
+    stated_shares: tuple[int, ...] | None = None  # the user's, for each rank
     _lock: threading.RLock = field(default_factory=threading.RLock)
 
     @property
     def size(self) -> int:
         return self.replica_grid.ranks.size
 
-    def grid(self, spans_cfg: bool) -> Grid:
-        return self.replica_grid if spans_cfg else self.branch
+    @property
+    def best_shares(self) -> tuple[int, ...]:
+        """The user's, or else in proportion to the ranks' speeds."""
+        return reduced(self.stated_shares or shares_by(self.replica_grid.speeds or [1] * self.size))
 
     @contextmanager
     def collective_call(self) -> Iterator[None]:
@@ -89,22 +110,40 @@ class Mesh:
         """Insist on one schedule or, with None, let each attention's shapes and the link decide."""
         self.branch, self.replica_grid = (replace(grid, exchange=exchange) for grid in (self.branch, self.replica_grid))
 
+    def choose_shares(self, shares: Sequence[int] | None) -> None:
+        """Insist on these or, with None, let the ranks' speeds decide."""
+        self.stated_shares = None if shares is None else tuple(shares)
+        self.use_shares(self.best_shares)
+
+    def use_shares(self, shares: tuple[int, ...]) -> None:
+        """From now on. All ranks must do so between the same calls."""
+        if shares != self.replica_grid.shares.weights:
+            self.replica_grid = replace(self.replica_grid, weights=shares)
+            self.branch = replace(self.branch, weights=reduced(self._of_this_half(shares)))
+
     def connect(self) -> None:
-        """Use each group once and measure each grid's link, unless that has been done. All ranks must call it.
+        """Try each group, and measure the links and the ranks' speeds, unless that has been done. For all ranks.
 
         NCCL makes a group's communicator in its first collective, and that wait cannot be cut short by a fault.
         """
         if self.cpu_group is None or self.replica_grid.link is not None:
             return
         assert self.device_group is not None
-        replica = Group.of(self.device_group)  # Shards and the VAE's bands travel in it.
+        device, replica = own_device(), Group.of(self.device_group)  # Shards and the VAE's bands travel in it.
         for group in dict.fromkeys((replica, self.branch.ranks, self.branch.ulysses, self.branch.ring, self.cfg)):
-            group.route([1] * group.size, [1] * group.size).run(torch.zeros(group.size, device=own_device()))
-        link = measure_link(self.replica_grid.ranks, own_device(), self.cpu_group)
-        self.replica_grid = replace(self.replica_grid, link=link)
+            if group.size > 1:
+                try_first_transfer(group, device, self.all_gather_object)
+        speeds = measure_speeds(device, self.all_gather_object)
+        link = measure_link(self.replica_grid.ranks, device, self.cpu_group)
+        self.replica_grid = replace(self.replica_grid, link=link, speeds=speeds)
         if 1 < self.branch.ranks.size < self.size:  # The halves may be on different nodes.
-            link = measure_link(self.branch.ranks, own_device(), self.cpu_group)
-        self.branch = replace(self.branch, link=link)
+            link = measure_link(self.branch.ranks, device, self.cpu_group)
+        self.branch = replace(self.branch, link=link, speeds=self._of_this_half(speeds))
+        self.use_shares(self.best_shares)
+
+    def _of_this_half(self, values: tuple[_Value, ...]) -> tuple[_Value, ...]:
+        size = self.branch.ranks.size
+        return values[self.cfg.rank * size : (self.cfg.rank + 1) * size]
 
 
 _ONE = Group("", 1, (0,), 0)
@@ -134,11 +173,6 @@ def current_mesh() -> Mesh:
             forget_mesh()
             _mesh = _mesh_over_xfuser()
         return _mesh
-
-
-def mesh_in_use() -> Mesh:
-    """For within a forward, which has asked for `current_mesh` already. Asking xfuser again in each block is slow."""
-    return _simulated or _mesh or current_mesh()
 
 
 def forget_mesh() -> None:
@@ -202,5 +236,5 @@ def _mesh_over_xfuser() -> Mesh:
 def _both_halves(branch: Grid, ranks: Group) -> Grid:
     """The grid of both guidance halves: the ring doubles if there is one, and otherwise the Ulysses group."""
     if branch.ring.size == 1:
-        return Grid(ranks, ranks, branch.ring, spans_cfg=True)
-    return Grid(ranks, branch.ulysses, ranks.every(branch.ulysses.size), spans_cfg=True)
+        return Grid(ranks, ranks, branch.ring)
+    return Grid(ranks, branch.ulysses, ranks.every(branch.ulysses.size))

@@ -1,6 +1,7 @@
 """The shard arithmetic: which tokens each rank has. Shards are uneven and never padded."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,25 +13,48 @@ def share(length: int, parts: int, index: int) -> tuple[int, int]:
     return start, (length * (index + 1) + parts - 1) // parts - start
 
 
+class Shares:
+    """Which part of any run of tokens each rank owns: in proportion to `weights`, and of that only one lane's."""
+
+    def __init__(self, weights: Sequence[int], lanes: Sequence[int] = (1,), lane: int = 0) -> None:
+        self.weights, self.ranks = tuple(weights), len(weights)
+        self._total = sum(weights) * sum(lanes)
+        self._bounds = [
+            (before * sum(lanes) + weight * sum(lanes[:lane]), before * sum(lanes) + weight * sum(lanes[: lane + 1]))
+            for before, weight in zip(accumulate(weights, initial=0), weights, strict=False)
+        ]
+        self.fewest = -(-self._total // (min(weights) * min(lanes)))  # tokens that leave no rank or lane without one
+
+    @staticmethod
+    def equal(ranks: int) -> "Shares":
+        return Shares([1] * ranks)
+
+    def run(self, length: int, rank: int) -> tuple[int, int]:
+        """Its start and its size."""
+        first, last = self._bounds[rank]
+        start = (length * first + self._total - 1) // self._total
+        return start, (length * last + self._total - 1) // self._total - start
+
+
 class Segment:
-    """A run of tokens, such as the text or the image, divided among `ranks` ranks.
+    """A run of tokens, such as the text or the image, divided among the ranks by `shares`.
 
     Each token is *owned* by one rank, which alone offers it as a key and returns it as output. A rank *holds* the
-    tokens it owns or, if the segment is `whole`, all of them. A segment with fewer tokens than ranks is always whole,
+    tokens it owns or, if the segment is `whole`, all of them. A segment with too few tokens for all is always whole,
     so no model code ever meets an empty shard.
 
     With several `rows` (a video's frames, say), a rank gets the same columns of each row.
     """
 
-    def __init__(self, length: int, ranks: int, rows: int = 1, whole: bool = False) -> None:
+    def __init__(self, length: int, shares: Shares, rows: int = 1, whole: bool = False) -> None:
         # torch.compile treats an integer attribute as a constant and would recompile for every new length.
         # A tensor's shape it learns to treat as variable.
         self._ruler = torch.empty(length, 0, device="meta")
-        self.ranks = ranks
+        self.shares = shares
         self.rows = rows
         # The branch makes it a plain bool under torch.compile, where the comparison is symbolic.
         self.whole = False
-        if whole or ranks == 1 or length // rows < ranks:
+        if whole or shares.ranks == 1 or length // rows < shares.fewest:
             self.whole = True
 
     @property
@@ -38,7 +62,7 @@ class Segment:
         return self._ruler.shape[0]
 
     def owned(self, rank: int) -> int:
-        return self.rows * share(self.length // self.rows, self.ranks, rank)[1]
+        return self.rows * self.shares.run(self.length // self.rows, rank)[1]
 
     def held(self, rank: int) -> int:
         return self.length if self.whole else self.owned(rank)
@@ -46,7 +70,7 @@ class Segment:
     def owned_runs(self, rank: int) -> list[tuple[int, int]]:
         """The start and size of each run of consecutive tokens that `rank` owns."""
         columns = self.length // self.rows
-        start, size = share(columns, self.ranks, rank)
+        start, size = self.shares.run(columns, rank)
         return [(row * columns + start, size) for row in range(self.rows)]
 
     def held_runs(self, rank: int) -> list[tuple[int, int]]:
@@ -55,7 +79,7 @@ class Segment:
     def take_owned(self, tensor: Tensor, dim: int, rank: int) -> Tensor:
         """The tokens that `rank` owns, from a tensor that has all of them."""
         columns = self.length // self.rows
-        start, size = share(columns, self.ranks, rank)
+        start, size = self.shares.run(columns, rank)
         if self.rows == 1:
             return tensor.narrow(dim, start, size)
         dim %= tensor.ndim
@@ -73,7 +97,10 @@ class Segment:
         """Put all ranks' owned tokens, joined rank after rank along axis 0, back in their own order."""
         if self.rows == 1:
             return tensor
-        shards = tensor.split([self.owned(rank) for rank in range(self.ranks)])
+        return self.side_by_side(tensor.split([self.owned(rank) for rank in range(self.shares.ranks)]))
+
+    def side_by_side(self, shards: Sequence[Tensor]) -> Tensor:
+        """Join neighbouring shards, with their tokens along axis 0."""
         grids = [torch.unflatten(shard, 0, (self.rows, len(shard) // self.rows)) for shard in shards]
         return torch.cat(grids, 1).flatten(0, 1)
 
@@ -91,9 +118,9 @@ class Tokens:
         self.numbers = tuple([n for segment in segments for n in (segment.length, segment.rows, int(segment.whole))])
 
     @staticmethod
-    def from_numbers(numbers: Sequence[int], ranks: int) -> "Tokens":
+    def from_numbers(numbers: Sequence[int], shares: Shares) -> "Tokens":
         triples = zip(numbers[0::3], numbers[1::3], numbers[2::3], strict=True)
-        return Tokens([Segment(length, ranks, rows, bool(whole)) for length, rows, whole in triples])
+        return Tokens([Segment(length, shares, rows, bool(whole)) for length, rows, whole in triples])
 
     def owned(self, rank: int) -> int:
         return sum([segment.owned(rank) for segment in self.segments])

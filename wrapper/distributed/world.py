@@ -3,8 +3,10 @@
 import atexit
 import functools
 import gc
+import math
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,14 +15,17 @@ import torch
 import torch.distributed as dist
 
 from ..compat import release_xfusers_groups
-from ..costs import Exchange
-from ..degrees import Degrees, Workload, check_settings
+from ..costs import Exchange, Hardware
+from ..degrees import Degrees, Workload, check_settings, check_shares, why_idle
 from ..errors import StateError
 from ..processes import is_on_one_machine
+from ..reports import note_fallback
 from .aborts import abort_groups
 from .cards import claim_device, refuse_shared_cards
-from .groups import all_groups, create_xfusers_groups
-from .mesh import Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
+from .collectives import Group
+from .groups import all_groups, create_xfusers_groups, create_xfusers_world
+from .measuring import measure_host_bandwidth
+from .mesh import Grid, Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
 
 _LONGEST_TIMEOUT = 365 * 24 * 3600
 _NCCL_MARGIN = timedelta(seconds=60)  # NCCL's own timeout ends the process, so ours has to come first.
@@ -36,7 +41,7 @@ class World:
     Attributes:
         rank: This process's number among all ranks.
         device: Its card, or the CPU if there is none.
-        should_save: True on one rank of each replica.
+        should_save: True on one rank of each replica, unless the workload has no prompt for that replica.
         replica: Which data-parallel replica it belongs to.
         replicas: How many there are.
     """
@@ -57,28 +62,31 @@ def initialize(
     workload: Workload | None = None,
     timeout: float = 600,
     exchange: Exchange | None = None,
+    shares: Sequence[int] | None = None,
 ) -> World:
     """Set up torch.distributed and xfuser: NCCL on GPUs, gloo without, and one rank without torchrun.
 
     The degrees must multiply to the number of ranks. If neither `ulysses_degree` nor `ring_degree` is given, Ulysses
-    takes the ranks that are left. A second call with the same degrees only sets `timeout` and `exchange` anew.
+    takes the ranks that are left. A second call with the same degrees only sets the other arguments anew.
 
     Args:
         ulysses_degree: Ranks that divide the tokens, and trade them for heads in attention.
         ring_degree: Ranks that divide the tokens, and pass keys and values on in attention.
         cfg_degree: 2 to run the two branches of guidance side by side.
         data_parallel_degree: Replicas, each of which makes calls of its own.
-        workload: With no degree at all, has them chosen to suit it.
+        workload: With no degree at all, has them chosen to suit it, the link and the cards.
         timeout: The seconds for which a rank waits for another that is alive. A dead one is noticed sooner.
-        exchange: "packed" or "overlapped", to use that schedule in every attention. Both are exact. By default each
-            attention gets the faster one for its shapes and for the link, which is measured here.
+        exchange: "packed", "overlapped" or "lanes", to use that wherever it can be. All are exact. By default each
+            forward gets the fastest for its shapes and for the link, which is measured here.
+        shares: Each rank's part of the tokens, for the ranks of a replica, such as (2, 1). By default they follow the
+            cards' measured speeds, and cards within a tenth of each other get equal ones.
 
     Returns:
         This process's place among the ranks.
 
     Raises:
         UsageError: The degrees do not fit the ranks, there are more ranks than cards, or an argument makes no sense.
-        StateError: torch or the driver is too old, or the groups already exist with other degrees.
+        StateError: torch or the driver is too old, the first transfer fails, or the groups exist with other degrees.
 
     Example:
         >>> world = wrapper.initialize(cfg_degree=2, ulysses_degree=4)  # under torchrun --nproc_per_node=8
@@ -88,12 +96,14 @@ def initialize(
     check_torch_version()
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     given = (ulysses_degree, ring_degree, cfg_degree, data_parallel_degree)
-    if workload is not None and all(degree is None for degree in given):
-        degrees = workload.layouts(world_size)[0]
-    else:
-        degrees = Degrees.filling(world_size, *given)
     check_settings(timeout, exchange)
     timeout = min(timeout, _LONGEST_TIMEOUT)  # The backends' clocks would overflow.
+    prompts = world_size
+    if workload is not None and world_size > 1 and all(degree is None for degree in (*given, shares)):
+        degrees, prompts = _chosen_for(workload, timeout), workload.prompts
+    else:
+        degrees = Degrees.filling(world_size, *given)
+    check_shares(shares, degrees)
     if is_initialized() and (current := current_mesh().degrees) != degrees:
         raise StateError(f"Already initialised with {current}. Call wrapper.shutdown() to change degrees.")
 
@@ -102,25 +112,46 @@ def initialize(
 
     device = claim_device()
     is_new = not is_initialized()
-    if not dist.is_initialized() or _settings is not None:
-        _settings = {**asdict(degrees), "timeout": timeout, "exchange": exchange}
     if is_new:
-        _create_groups(degrees, device, timedelta(seconds=timeout))
+        create_xfusers_groups(degrees, _start_world(device, timeout))
+    if _settings is not None:
+        _settings = {**asdict(degrees), "timeout": timeout, "exchange": exchange, "shares": shares}
     mesh = current_mesh()
     mesh.choose_exchange(exchange)
+    mesh.choose_shares(shares)
     _set_timeouts(mesh, timeout)
     if is_new:  # Otherwise the ranks may not all be here, and the first call does this.
         with mesh.collective_call():
             mesh.connect()
         atexit.unregister(_shutdown_at_exit)
         atexit.register(_shutdown_at_exit)
+    replica = parallel_state.get_data_parallel_rank()
     return World(
         rank=dist.get_rank(),
         device=device,
-        should_save=parallel_state.get_model_replica_group().rank_in_group == 0,
-        replica=parallel_state.get_data_parallel_rank(),
+        should_save=parallel_state.get_model_replica_group().rank_in_group == 0 and replica < prompts,
+        replica=replica,
         replicas=degrees.data_parallel_degree,
     )
+
+
+def measure_hardware(timeout: float) -> Hardware:
+    """Of all ranks, which must all come here before `initialize`."""
+    from xfuser.core.distributed import parallel_state
+
+    device = claim_device()
+    backend = _start_world(device, min(timeout, _LONGEST_TIMEOUT))
+    trial = dist.new_group(backend=backend)  # Its communicator goes with it, whereas the default group's would stay.
+    ranks = Group.of(trial)
+    grid, cpu_group = Grid(ranks, ranks, ranks.neighbours(1)), parallel_state.get_world_group().cpu_group
+    mesh = Mesh(Degrees(ranks.size), grid, grid, ranks.neighbours(1), cpu_group, trial)
+    mesh.connect()
+    torch.cuda.empty_cache()
+    rooms = mesh.all_gather_object(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf)
+    host_bandwidth = measure_host_bandwidth(device, mesh.all_gather_object)
+    dist.destroy_process_group(trial)
+    assert mesh.replica_grid.link is not None
+    return Hardware(mesh.replica_grid.link, mesh.replica_grid.speeds, tuple(rooms), host_bandwidth)
 
 
 def shutdown() -> None:
@@ -138,7 +169,7 @@ def shutdown() -> None:
 
 def can_restart() -> bool:
     """Other replicas would not know of it, and groups that the user has made would be lost."""
-    return _settings is not None and _settings["data_parallel_degree"] == 1
+    return _settings is not None and _settings.get("data_parallel_degree") == 1
 
 
 def restart() -> None:
@@ -176,7 +207,20 @@ def _end(is_orderly: bool) -> None:
     release_xfusers_groups()
 
 
-def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -> None:
+def _chosen_for(workload: Workload, timeout: float) -> Degrees:
+    if is_initialized():
+        return current_mesh().degrees
+    hardware = measure_hardware(timeout)
+    degrees = workload.best_layout(hardware)
+    if (reason := why_idle(workload, degrees, hardware)) and dist.get_rank() == 0:
+        note_fallback(reason)
+    return degrees
+
+
+def _start_world(device: torch.device, seconds: float) -> str:
+    """Make the default group and xfuser's world, unless they exist. Returns the backend for a model's tensors."""
+    global _settings
+    timeout = timedelta(seconds=seconds)
     if not dist.is_initialized():
         if is_on_one_machine():  # Otherwise gloo and NCCL would listen on the network, and take anyone's bytes.
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -188,8 +232,9 @@ def _create_groups(degrees: Degrees, device: torch.device, timeout: timedelta) -
             # Transfers in several communicators overlap, and could deadlock if NCCL launched them in any order.
             os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
         dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
-    backend = "nccl" if device.type == "cuda" and dist.get_backend() != "gloo" else "gloo"
-    create_xfusers_groups(degrees, backend, device.index or 0)
+        _settings = {}
+    create_xfusers_world(device.index or 0)
+    return "nccl" if device.type == "cuda" and dist.get_backend() != "gloo" else "gloo"
 
 
 def meet_in_file(path: str) -> None:

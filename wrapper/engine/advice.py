@@ -33,7 +33,7 @@ def advising(spec: PipelineSpec, degrees: Degrees, batch_size: int = 1) -> Itera
 
 def _remedies(spec: PipelineSpec, degrees: Degrees, batch_size: int, is_in_vae: bool) -> Iterator[str]:
     """Those that cost the least time come first."""
-    config, replica = spec.config, degrees.ranks // degrees.data_parallel_degree
+    config, replica = spec.config, degrees.replica_ranks
     if batch_size > 1:
         yield "--batch_size 1"
     if config.dtype == "float32":

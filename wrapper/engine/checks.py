@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import diffusers
 from diffusers.models.attention_dispatch import AttentionBackendName
 
-from ..degrees import Degrees
+from ..degrees import Degrees, check_shares
 from ..errors import UsageError
 from ..inputs.media import size_of
 from ..memory.components import check_nothing_is_dropped
@@ -14,7 +14,7 @@ from .calls import Call, would_stretch
 from .pipeline_spec import PipelineSpec
 from .request import EXPERTS, RequestError, Settings, split_expert
 
-_FOR_SEVERAL_RANKS = ("use_parallel_vae", "shard_dit", "use_fp8_comms", "exchange", "unet_mode")
+FOR_SEVERAL_RANKS = ("use_parallel_vae", "shard_dit", "use_fp8_comms", "exchange", "unet_mode")
 
 
 def check_config(spec: PipelineSpec) -> None:
@@ -96,10 +96,18 @@ def notices_for_call(spec: PipelineSpec, asked: Settings, call: Call, negative_p
         yield f"This model's sizes are multiples of {unit}. Its pipeline will round yours down, or refuse it."
 
 
+def check_layout(spec: PipelineSpec, degrees: Degrees) -> None:
+    check_shares(spec.config.shares or None, degrees)
+    if spec.config.fully_shard_degree not in (None, 1, degrees.replica_ranks):
+        raise UsageError(
+            f"Weights are sharded over a replica, so --fully_shard_degree must be {degrees.replica_ranks}."
+        )
+
+
 def notices_for_layout(spec: PipelineSpec, degrees: Degrees) -> Iterator[str]:
     config = spec.config
     if degrees.ranks == degrees.data_parallel_degree:
-        for name in filter(lambda name: getattr(config, name), _FOR_SEVERAL_RANKS):
+        for name in filter(lambda name: getattr(config, name), FOR_SEVERAL_RANKS):
             yield f"--{name} has no effect with one rank for each call."
     if config.memory_limit and not config.places_itself:
         yield "--memory_limit has no effect beside a flag for sharding or offloading."

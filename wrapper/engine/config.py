@@ -10,19 +10,19 @@ from typing import Any
 from ..aliases import MODELS, resolve_model
 from ..cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, TaylorSeer
 from ..costs import EXCHANGES, Exchange
-from ..degrees import Degrees
+from ..degrees import LARGEST_SHARE, Degrees
 from ..errors import UsageError
 from ..memory.choice import read_limit
 from ..pool.launch import Nodes
 from ..processes import is_rank
-from .declarations import COUNT, NATURAL, PORT, SECONDS, declaring, json_object
+from .declarations import COUNT, NATURAL, PORT, SECONDS, Range, declaring, json_object
 
 CACHES = {"fbcache": FirstBlockCache, "dbcache": DBCache, "dbprune": BlockPrune, "taylorseer": TaylorSeer}
 _OFFLOADING = {f"enable_{kind}_cpu_offload": kind for kind in ("model", "sequential", "group")}
 _TORCHRUNS_PORT = 29500
 
 _model = declaring("the model", is_decisive=True)
-_ranks = declaring("ranks (unless given, all GPUs in the layout that `plan` marks)")
+_ranks = declaring("ranks (unless given, all GPUs in the layout that is fastest on them)")
 _memory = declaring("memory")
 _speed = declaring("speed")
 _approximation = declaring("approximations", is_decisive=True)
@@ -51,6 +51,9 @@ class EngineConfig:
         None, "2 runs the branches of guidance side by side", limit=COUNT, shortcuts={"use_cfg_parallel": 2}
     )
     data_parallel_degree: int | None = _ranks(None, "replicas, each of which makes its own results", limit=COUNT)
+    shares: tuple[int, ...] = _ranks(
+        (), "each rank's part of the tokens, such as 2 1 (by the cards' speeds)", limit=Range(int, 1, LARGEST_SHARE)
+    )
     nproc_per_node: int | None = _ranks(None, "ranks on each machine", limit=COUNT)
     nnodes: int = _ranks(1, "machines, on each of which the same command runs", limit=COUNT)
     node_rank: int | None = _ranks(None, "this machine's number", limit=NATURAL)
@@ -72,7 +75,7 @@ class EngineConfig:
         None, "by diffusers' name or xDiT's", read=str.lower, metavar="NAME", is_decisive=True
     )
     exchange: Exchange | None = _speed(
-        None, "attention's schedule, in place of the one that suits the link", choices=EXCHANGES
+        None, "how attention's tensors travel, in place of the way that suits the link", choices=EXCHANGES
     )
     use_torch_compile: bool = _speed(False, "compile the blocks")
 

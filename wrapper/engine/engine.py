@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..degrees import Degrees
+from ..degrees import Degrees, why_idle
 from ..errors import UsageError
 from ..hub import commit_of
 from ..memory.activations import Demand
@@ -23,6 +23,7 @@ from . import checks, comparison, on_ranks
 from .advice import advising
 from .calls import Call, call_for
 from .config import EngineConfig
+from .layouts import Layouts
 from .pipeline_spec import PipelineSpec
 from .preparing import Checkpoint
 from .prompt_lengths import PromptLengths
@@ -39,6 +40,7 @@ class Engine:
     def __init__(self, config: EngineConfig, pool: Dispatcher, rank_count: int) -> None:
         self.config, self._pool, self._rank_count = config, pool, rank_count
         self.spec = PipelineSpec(config)
+        self._speeds: Sequence[float] = ()  # of the ranks, if they were measured
         check_packages(self.spec.components)
         check_quantisation(config.quantize)
         checks.check_config(self.spec)
@@ -97,11 +99,17 @@ class Engine:
             self._lengths.check(call, alike)
         return list(notices)
 
-    def choose_layout(self, example: Request, count: int, notices: Iterable[str]) -> None:
+    def choose_layout(self, example: Request, count: int, notices: Iterable[str], must_divide: bool = False) -> None:
         """For `count` requests like this one. It says what it has chosen, and then the notices."""
-        self._example = whole = self.call_for(example.settings).whole(example.negative_prompt)
-        self.degrees = self.spec.degrees(self.spec.workload(whole, count), self._rank_count)
-        say(f"Layout: {self.degrees}{'' if self.config.degrees else ' (chosen; `dit-wrapper plan` lists the others)'}")
+        self._example = self.call_for(example.settings).whole(example.negative_prompt)
+        layouts, self.degrees, how = Layouts(self.spec, self._example, count), self.config.degrees or Degrees(), ""
+        if self.config.degrees is None and self._rank_count > 1:
+            hardware = self._pool.measure_hardware(self.config.timeout)
+            self.degrees, self._speeds = layouts.best(hardware, must_divide), hardware.speeds
+            how = " (chosen; `dit-wrapper plan` lists the others)"
+            notices = filter(None, [*notices, why_idle(layouts.workload, self.degrees, hardware)])
+        checks.check_layout(self.spec, self.degrees)
+        say(f"Layout: {self.degrees}{how}")
         for notice in dict.fromkeys([*notices, *checks.notices_for_layout(self.spec, self.degrees)]):
             say(f"Note: {notice}")
 
@@ -127,8 +135,8 @@ class Engine:
             tuple(Demand.of(self._example | dict(more), self.spec.geometry) for more in [{}, *filter(None, [largest])]),
         )
         with self.advising():
-            options = {"timeout": config.timeout, "exchange": config.exchange}
-            self._pool.set_up(self.degrees, options, partial(on_ranks.load, config, checkpoint, divide))
+            options = {"timeout": config.timeout, "exchange": config.exchange, "shares": config.shares or None}
+            self._pool.set_up(self.degrees, options, partial(on_ranks.load, config, checkpoint, divide), self._speeds)
 
     def advising(self, batch_size: int = 1) -> AbstractContextManager[None]:
         """Turns running out of memory into an error that says which flags to try."""
@@ -151,11 +159,11 @@ class Engine:
     def warm_up(self, request: Request, calls: int) -> None:
         """On every replica."""
         if calls:
-            self._on_all_ranks(partial(on_ranks.warm_up, *self._for_ranks([request]), calls))
+            self._pool.run_on_all(partial(on_ranks.warm_up, *self._for_ranks([request]), calls))
 
     def compare(self, request: Request) -> comparison.Comparison:
         """One rank's result with the divided one. The model must have been loaded undivided."""
-        return self._on_all_ranks(partial(comparison.compare, *self._for_ranks([request])))
+        return self._pool.run_on_all(partial(comparison.compare, *self._for_ranks([request])))
 
     def recipe(self, settings: Settings) -> Recipe:
         if self._recorded_restarts != self.restarts:  # New ranks have read the files as they are now.
@@ -183,9 +191,6 @@ class Engine:
         return call, [
             Text(item.prompt, negative, item.seed) for item, negative in zip(requests, negatives, strict=True)
         ]
-
-    def _on_all_ranks(self, function: Callable[[Any], Any]) -> Any:
-        return self._pool.submit(Task(message_for(function), is_for_all=True)).future.result()
 
 
 def _one_for_each_kind_of_negative_prompt(requests: Sequence[Request]) -> Iterable[Request]:

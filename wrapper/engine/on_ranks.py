@@ -3,11 +3,13 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+from ..distributed.mesh import current_mesh
 from ..pool.worker import Worker
 from ..results.result import Result
 from ..runtime.watching import Step, watching_steps
-from ..screen import show_notes
+from ..screen import say, show_notes
 from .calls import Call
 from .config import EngineConfig
 from .preparing import Checkpoint
@@ -22,6 +24,8 @@ def load(config: EngineConfig, checkpoint: Checkpoint, divide: bool, worker: Wor
         worker.subject.divide()
         worker.subject.compile()
         worker.subject.place()
+    if not (grid := current_mesh().replica_grid).is_even:
+        say(f"Shares of the tokens: {' : '.join(map(str, grid.weights))}")
 
 
 def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, worker: Worker) -> list[Result]:
@@ -40,7 +44,9 @@ def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, work
         with watching_steps(worker.after_step, show):
             results = runner.run(pipe, arguments, call, texts[0])
         seconds.append(time.perf_counter() - start)
-    return [replace(result.as_bytes(), seconds=tuple(seconds)) for result in results if worker.world.should_save]
+    grid = current_mesh().replica_grid
+    facts: dict[str, Any] = {"seconds": tuple(seconds), "shares": () if grid.is_even else grid.weights}
+    return [replace(result.as_bytes(), **facts) for result in results if worker.world.should_save]
 
 
 def warm_up(call: Call, texts: Sequence[Text], calls: int, worker: Worker) -> None:

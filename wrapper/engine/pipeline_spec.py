@@ -5,24 +5,23 @@ import importlib
 import inspect
 import runpy
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import diffusers
 import torch
 from diffusers import DiffusionPipeline, ModularPipeline
 from diffusers.configuration_utils import FrozenDict
-from torch import nn
 
-from ..degrees import Degrees, Workload
+from ..degrees import Workload
 from ..errors import UsageError
 from ..families import check_is_plan
 from ..hub import commit_of
 from ..memory.components import class_names_in, dropped_by
 from ..memory.geometry import USUAL_FRAMES, USUAL_SIDE, Geometry, first_setting
 from ..memory.modular import is_modular, modular_pipeline, read_index, saved_components
-from ..plans.language import LOCAL
-from ..plans.paths import find
 from ..plans.registry import register_plan
+from ..plans.sizes import workload_of
 from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
 from ..traits import FULLER_PIPELINES
 from ..wrapping.division import plan_of
@@ -122,20 +121,12 @@ class PipelineSpec:
         """Its tokens are those of the image or video that is made. The text's and the inputs' are not known yet."""
         height, width = (arguments.get(side) or USUAL_SIDE for side in ("height", "width"))
         frames = (arguments.get("num_frames") or USUAL_FRAMES) if self.makes_video else 1
-        if (degrees := self.config.degrees) and degrees.ranks == degrees.data_parallel_degree:
-            heads, guided = 1, False  # Nothing is divided, so a model with no plan will do.
-        else:
-            plan = plan_of(self.denoiser)
-            heads = 1 if plan.layers else head_count(self_attention(self.denoiser)[0])  # Bands trade no heads.
-            guided = bool(plan.pipelines) and self.is_guided(arguments)
-        return Workload(heads, self.geometry.tokens(height, width, frames), guided, prompts)
-
-    def degrees(self, workload: Workload, ranks: int) -> Degrees:
-        degrees = self.config.degrees or workload.layouts(ranks)[0]
-        replica = degrees.ranks // degrees.data_parallel_degree
-        if self.config.fully_shard_degree not in (None, 1, replica):
-            raise UsageError(f"Weights are sharded over a replica, so --fully_shard_degree must be {replica}.")
-        return degrees
+        tokens, degrees = self.geometry.tokens(height, width, frames), self.config.degrees
+        if self.config.rank_count == 1 or (degrees and degrees.replica_ranks == 1):
+            return Workload(1, tokens, prompts=prompts)  # Nothing is divided, so a model with no plan will do.
+        plan, itemsize = plan_of(self.denoiser), getattr(torch, self.config.dtype).itemsize
+        guided = bool(plan.pipelines) and self.is_guided(arguments)
+        return replace(workload_of(self.denoiser, plan, tokens), guided=guided, prompts=prompts, itemsize=itemsize)
 
     def _classic_shell(self, asked: type) -> DiffusionPipeline:
         """It is not constructed, because many constructors try their tokenizers out."""
@@ -157,17 +148,6 @@ class PipelineSpec:
                     spec.type_hint, spec.pretrained_model_name_or_path, spec.subfolder, spec.revision
                 )
         return shell
-
-
-def self_attention(model: nn.Module) -> list[nn.Module]:
-    """The attention layers that communicate."""
-    paths = [path for path, rule in plan_of(model).attention.items() if rule is not LOCAL]
-    layers = [layer for path in paths for layer in find(model, path)]
-    return [layer for layer in layers if not getattr(layer, "is_cross_attention", False)]
-
-
-def head_count(layer: nn.Module) -> int:
-    return first_setting(layer, "heads", "num_heads", "num_attention_heads") or 1
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from ..errors import UsageError
 from ..inputs.media import read_inputs
 from ..memory.choice import read_limit
 from ..memory.fitting import fit
-from ..memory.machine import limit_for
+from ..memory.machine import limits_for
 from ..memory.stock import hide_progress_bars
 from ..results.result import Result
 from ..runtime.adapter import denoisers_of, guiders_of
@@ -45,12 +45,12 @@ class Runner:
         self.config, self.world = config, world
         hide_progress_bars(keep_loading=world.rank == 0)
         mesh, self._demands = current_mesh(), checkpoint.demands
-        limit = limit_for(mesh, read_limit(config.memory_limit or "auto")) if config.places_itself else math.inf
-        self.pipe = preparing.load(config, checkpoint, sharded, limit)
+        limits = limits_for(mesh, read_limit(config.memory_limit or "auto")) if config.places_itself else [math.inf]
+        self.pipe = preparing.load(config, checkpoint, sharded, min(limits))
         self._loras = Loras(self.pipe, checkpoint.loras, checkpoint.commits)
         self._scheduler, self._guider = self.pipe.scheduler, guiders_of(self.pipe).get("guider")
         preparing.with_flow_shift(self._scheduler, checkpoint.flow_shift)  # It raises before the first call.
-        self._placing = fit(self.pipe, limit, mesh) if config.places_itself else None
+        self._placing = fit(self.pipe, limits, mesh) if config.places_itself else None
         if config.offload:
             preparing.offload(self.pipe, config, world.device)
         elif self._placing is None and not (sharded and mesh.size > 1):

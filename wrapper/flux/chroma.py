@@ -47,6 +47,7 @@ PLAN = Plan(
     outputs={"": Gather("image")},
     attention=dict.fromkeys(flux1.ATTENTION, _attend),
     blocks={"transformer_blocks.*": flux1.TWO_STREAMS, "single_transformer_blocks.*": Blocks(("text", "image"))},
+    lanes=flux1.PLAN.lanes,
     guidance=TwoCalls(flux1.output_shape),
     pipelines=("diffusers.pipelines.chroma",),
 )

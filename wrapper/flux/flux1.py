@@ -7,7 +7,18 @@ from torch import Tensor
 from ..attention.call import AttentionCall
 from ..distributed.layout import Layout
 from ..memory.vae import register_vae
-from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Rule, Split, TwoCalls
+from ..plans.language import (
+    Arguments,
+    Attend,
+    Blocks,
+    Gather,
+    Plan,
+    Residuals,
+    Rule,
+    Split,
+    TwoCalls,
+    image_and_text_tokens,
+)
 from ..plans.registry import offer_plan
 
 
@@ -41,6 +52,7 @@ PLAN = Plan(
     attention=ATTENTION,
     blocks=dict.fromkeys(BLOCKS, TWO_STREAMS),
     tokenless=(f"{BLOCKS[0]}.norm1.linear", f"{BLOCKS[0]}.norm1_context.linear", f"{BLOCKS[1]}.norm.linear"),
+    lanes=image_and_text_tokens,
     guidance=TwoCalls(output_shape),
     pipelines=("diffusers.pipelines.flux",),
     refused_processors={
@@ -59,6 +71,7 @@ CONTROLNET_PLAN = Plan(
     inputs=dict.fromkeys(BLOCKS, STREAMS),
     outputs={"pos_embed": Split("text", "image", dim=0), "": Residuals(Gather("image"))},
     attention=ATTENTION,
+    lanes=PLAN.lanes,
     pipelines=PLAN.pipelines,
 )
 

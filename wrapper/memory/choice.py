@@ -1,7 +1,7 @@
 """Choosing where the weights go, from sizes and speeds alone. All sizes are in bytes. Nothing here needs torch."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
 from typing import Literal, NamedTuple
@@ -85,6 +85,13 @@ def choose(models: Mapping[str, ModelSize], machine: Machine) -> Placement:
 
 def least_peak(models: Mapping[str, ModelSize], machine: Machine) -> int:
     return ceil(min(each.peak for each in _candidates(models, machine._replace(shard_ranks=1), 0)) / (1 - RESERVE))
+
+
+def largest_load(shares: Sequence[int], rooms: Sequence[float], halves: int) -> float:
+    """The most tokens on a rank of a guidance half, in equal shares, for each unit of the smallest card's room."""
+    size = len(shares) // halves
+    means = [sum(shares[rank - rank % size :][:size]) / size for rank in range(len(shares))]
+    return max(part / mean / room for part, mean, room in zip(shares, means, rooms, strict=True)) * min(rooms)
 
 
 def read_limit(limit: object) -> float | None:

@@ -9,8 +9,8 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ..degrees import Degrees
 from ..distributed.cards import own_device
+from ..distributed.measuring import measure_host_bandwidth
 from ..distributed.mesh import Mesh, current_mesh
 from ..errors import UnsupportedError
 from ..plans.registry import registered_plan
@@ -18,16 +18,16 @@ from ..runtime.adapter import DENOISERS
 from .activations import Demand
 from .blocks import is_on_card, size_in, slots_of
 from .checkpoint import index_dtypes, weight_files
-from .choice import Machine, Placement, choose
+from .choice import Machine, choose
 from .components import dtypes_for
-from .machine import check_host_has_room, host_bandwidth, limit_for
+from .machine import check_host_has_room, limits_for
 from .mapped import map_model
 from .modular import folder_of, is_modular
 from .placement import Placing
 from .quantising import Quantisation, check_quantisation
 from .sources import empty_models, sources_of
 from .stock import checked_components, load_stock_pipeline
-from .survey import parts_of, sizes_of
+from .survey import Parts, parts_of, sizes_of
 
 
 class Form(NamedTuple):
@@ -49,7 +49,7 @@ def load_on_host(model: str, form: Form, given: Mapping[str, Any], limit: float,
     known = models_to_be(model, form, given)
     empty = {name: part for name, part in known.items() if name not in given}
     if limit < torch.inf and known.keys() & DENOISERS:
-        placement_for(known, demand, current_mesh().degrees, Machine(limit))
+        choose(sizes_of(unwrapped_parts(known), demand, current_mesh().degrees), Machine(limit))
 
     if is_modular(model, form.pipeline_class, form.revision):
         folders = {
@@ -88,24 +88,24 @@ def switch_on(vae: Any, switches: Iterable[str]) -> None:
         getattr(vae, name)()
 
 
-def placement_for(models: Mapping[str, nn.Module], demand: Demand, degrees: Degrees, machine: Machine) -> Placement:
-    """For models that may be empty, and are not wrapped yet."""
-    plans = {model: registered_plan(model) for model in models.values()}
-    return choose(sizes_of(parts_of(models, plans), demand, degrees), machine)
+def unwrapped_parts(models: Mapping[str, nn.Module]) -> dict[str, Parts]:
+    """Of models that may be empty, with the plans that they would get."""
+    return parts_of(models, {model: registered_plan(model) for model in models.values()})
 
 
-def fit(pipe: DiffusionPipeline, limit: float, mesh: Mesh) -> Placing:
+def fit(pipe: DiffusionPipeline, limits: list[float], mesh: Mesh) -> Placing:
     """From now on each call places the weights for its own size. All ranks of `mesh` come here."""
-    placing = Placing(limit, host_bandwidth(mesh) if limit < torch.inf else 1)
+    bandwidth = measure_host_bandwidth(own_device(), mesh.all_gather_object) if min(limits) < torch.inf else 1
+    placing = Placing(limits, bandwidth)
     placing.add_to(pipe)
     placing.place(pipe, Demand())
     return placing
 
 
-def limit_with(models: Iterable[Any], asked: float | None, mesh: Mesh) -> float:
+def limits_with(models: Iterable[Any], asked: float | None, mesh: Mesh) -> list[float]:
     """These may have weights on the card already."""
     slots = (slot for model in models if isinstance(model, nn.Module) for slot in slots_of(model))
-    return limit_for(mesh, asked, size_in(slot for slot in slots if is_on_card(slot.weight, own_device())))
+    return limits_for(mesh, asked, size_in(slot for slot in slots if is_on_card(slot.weight, own_device())))
 
 
 def _check_room_for_casts(empty: Mapping[str, Any], files: Mapping[str, list[Path]], form: Form) -> None:

@@ -19,7 +19,7 @@ from .activations import Demand
 from .checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
 from .choice import checked_limit
 from .components import Dtypes, dtypes_for
-from .fitting import Form, fit, limit_with, load_on_host
+from .fitting import Form, fit, limits_with, load_on_host
 from .modular import is_modular, load_other_components, model_folders, modular_pipeline
 from .quantising import Quantisation
 from .sharding import shard, shard_weights
@@ -68,11 +68,11 @@ def load_pipeline(
             raise UsageError('Quantised weights cannot be sharded. Give memory_limit="auto" as well.')
         return _load_sharded(str(model), dtype, pipeline_class, revision, components, mesh)
     with mesh.collective_call():
-        limit = limit_with(components.values(), checked_limit(memory_limit), mesh)
+        limits = limits_with(components.values(), checked_limit(memory_limit), mesh)
         pipe = load_on_host(
-            str(model), Form(dtype, pipeline_class, revision, None, quantize), components, limit, Demand()
+            str(model), Form(dtype, pipeline_class, revision, None, quantize), components, min(limits), Demand()
         )
-        fit(divide(pipe) if mesh.size > 1 else pipe, limit, mesh)
+        fit(divide(pipe) if mesh.size > 1 else pipe, limits, mesh)
     return pipe
 
 

@@ -1,7 +1,6 @@
-"""Measuring the room on the ranks' cards, and how fast the host fills it."""
+"""Measuring the room on the ranks' cards, and on the host."""
 
 import math
-import time
 
 import psutil
 import torch
@@ -11,12 +10,9 @@ from ..distributed.mesh import Mesh
 from ..errors import UsageError
 from .choice import in_words
 
-_TRIAL_BYTES = 8 << 20
-_TRIES = 3
 
-
-def limit_for(mesh: Mesh, asked: float | None, held: int = 0) -> float:
-    """The least of the ranks'. With none asked for, it is what a card has free, and what we have `held` there."""
+def limits_for(mesh: Mesh, asked: float | None, held: int = 0) -> list[float]:
+    """Each rank's. With none asked for, it is what a card has free, and what we have `held` there."""
     card, own = own_device(), asked or math.inf
     if card.type == "cuda":
         torch.cuda.empty_cache()
@@ -24,22 +20,7 @@ def limit_for(mesh: Mesh, asked: float | None, held: int = 0) -> float:
         own = asked or free + held
         if asked:  # torch then raises at the limit, and the call steps down.
             torch.cuda.set_per_process_memory_fraction(min(1.0, (asked + torch.cuda.memory_reserved() - held) / total))
-    return min(mesh.all_gather_object(own))
-
-
-def host_bandwidth(mesh: Mesh) -> float:
-    """Bytes a second to the slowest card, while all ranks copy."""
-    card = own_device()
-    source, seconds = torch.ones(_TRIAL_BYTES, dtype=torch.uint8, device="cpu"), []
-    target = torch.empty_like(source, device=card)
-    mesh.barrier()
-    for _ in range(_TRIES):
-        start = time.perf_counter()
-        target.copy_(source)
-        if card.type == "cuda":
-            torch.cuda.synchronize(card)
-        seconds.append(time.perf_counter() - start)
-    return min(mesh.all_gather_object(_TRIAL_BYTES / min(seconds)))
+    return mesh.all_gather_object(own)
 
 
 def check_host_has_room(size: int) -> None:

@@ -10,6 +10,7 @@ from diffusers import DiffusionPipeline
 from torch import nn
 
 from ..compat import is_offloaded
+from ..costs import shares_by
 from ..distributed.agreement import check_agreement
 from ..distributed.cards import own_device
 from ..distributed.mesh import ALONE, Mesh
@@ -23,7 +24,7 @@ from ..wrapping.pipeline import add_feature
 from .activations import Demand
 from .blocks import slots_of, to_card, to_host
 from .card import Card
-from .choice import Machine, ModelSize, Placement, choose, least_peak
+from .choice import Machine, ModelSize, Placement, choose, largest_load, least_peak
 from .mapped import check_files_are_unchanged
 from .sharding import ShardsForNow, can_be_sharded, is_sharded
 from .survey import Parts, geometry_of, named_models, parts_of, sizes_of
@@ -37,8 +38,10 @@ class Placing(Feature):
 
     needs_ranks = False
 
-    def __init__(self, limit: float, host_bandwidth: float) -> None:
-        self.limit, self.host_bandwidth = limit, host_bandwidth
+    def __init__(self, limits: list[float], host_bandwidth: float) -> None:
+        self.limit, self.host_bandwidth = min(limits), host_bandwidth  # All ranks follow the smallest card's placement.
+        self._rooms = [limit / self.limit for limit in limits] if self.limit < inf else []
+        self._shares: tuple[int, ...] = ()  # of the tokens, for which it was chosen
         self.placement: Placement | None = None  # None while the user's own offloading or shards hold the weights
         self._card = Card(own_device())
         self._lowered: dict[Demand, float] = {}  # the limit, for calls that have run out of memory
@@ -78,13 +81,14 @@ class Placing(Feature):
     def place(self, pipe: DiffusionPipeline, demand: Demand, mesh: Mesh = ALONE) -> None:
         """All ranks of `mesh` come here. With an empty demand, it only lets each model be called."""
         models = named_models(pipe)
-        subject = [id(model) for model in models.values()], mesh.degrees
+        subject = [id(model) for model in models.values()], mesh.degrees, mesh.best_shares
         is_resident = self.placement is not None and self.placement.kind == "resident"
         if not (is_resident and self.last and (self.last[0], self._subject) == (demand, subject)):
             check_files_are_unchanged(models.values())
             self.last, self._subject = None, subject
             self._place_anew(pipe, models, demand, mesh)
         if (placement := self.placement) is not None and self.limit < inf:
+            mesh.use_shares(self._shares)
             joint = [placement.kind == "rows", placement.kind == "shards", placement.divides_vae]
             check_agreement({"the placement": joint}, mesh, "Give every rank of a replica the same models.")
 
@@ -119,7 +123,8 @@ class Placing(Feature):
 
     def _fit(self, pipe: DiffusionPipeline, models: Mapping[str, nn.Module], demand: Demand, mesh: Mesh) -> Placement:
         parts = parts_of(models, plans_of(pipe))
-        sizes, machine = sizes_of(parts, demand, mesh.degrees), self._machine(pipe, parts, demand, mesh)
+        machine = self._machine(pipe, parts, demand, mesh)
+        sizes = self._share_out(parts, demand, mesh, machine)
         placement = choose(sizes, machine)
         if self._shards is not None and placement.kind != "shards" and self._shards.have_changed():
             raise UsageError(
@@ -131,6 +136,17 @@ class Placing(Feature):
         self.placement, self.last = placement, (demand, sizes, machine)
         self._follow(pipe, placement, parts)
         return placement
+
+    def _share_out(
+        self, models: Mapping[str, Parts], demand: Demand, mesh: Mesh, machine: Machine
+    ) -> dict[str, ModelSize]:
+        """By the cards' speeds or, if a fast card has no room for that, by their memory."""
+        rooms, self._shares = self._rooms if len(self._rooms) == mesh.size else [1.0] * mesh.size, mesh.best_shares
+        sizes = sizes_of(models, demand, mesh.degrees, largest_load(self._shares, rooms, mesh.cfg.size))
+        if mesh.stated_shares or least_peak(sizes, machine) <= machine.limit:
+            return sizes
+        self._shares = shares_by(rooms)
+        return sizes_of(models, demand, mesh.degrees, largest_load(self._shares, rooms, mesh.cfg.size))
 
     def _machine(self, pipe: DiffusionPipeline, models: Mapping[str, Parts], demand: Demand, mesh: Mesh) -> Machine:
         denoisers = [parts for parts in models.values() if parts.denoises]

@@ -7,7 +7,8 @@ buffer, so the host's weights need not be pinned, which would give each rank a c
 import functools
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,58 +18,98 @@ from ..runtime.hooks import Hook, attached
 from .blocks import is_on_card, slots_of
 from .tensors import Carver, aligned, plain_parts, rebuilt
 
+_BUFFERS = 2
+
 
 class _Copy(NamedTuple):
     block: nn.Module
+    buffer: Tensor
     weights: list[Hook]
     done: Future[None]
 
 
+@dataclass
+class _Loan:
+    buffer: Tensor
+    hooks: ExitStack
+    users: int = 0  # the lanes that are within the block
+
+
 class Streamer:
+    """One lane may enter a block before the other has left the one before. The next copy then waits for that buffer."""
+
     def __init__(self, card: torch.device) -> None:
         self._card = card
-        self._buffers: list[Tensor | None] = [None, None]  # The first is free, or has the copy that is under way.
+        self._free: list[Tensor] = []
+        self._loans: dict[nn.Module, _Loan] = {}
         self._next: _Copy | None = None
+        self._wanted: nn.Module | None = None
         self._copier = ThreadPoolExecutor(1, "dit-wrapper weights")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Streamer, (self._card,)
 
-    def prefetch(self, block: nn.Module, without: Collection[nn.Module]) -> None:
+    def prefetch(self, block: nn.Module, without: Collection[nn.Module]) -> _Copy:
         if self._next is None or self._next.block is not block:
-            self.cancel()
+            self._drop_copy()
             self._next = self._start(block, without)
+        return self._next
 
     @contextmanager
     def lending(self, block: nn.Module, following: nn.Module | None, without: Collection[nn.Module]) -> Iterator[None]:
-        self.prefetch(block, without)
-        copy, self._next = self._next, None
-        assert copy is not None
-        copy.done.result()  # The card is still busy with earlier blocks, unless the link is the limit.
-        self._buffers.reverse()
-        if following is not None:
-            self.prefetch(following, without)
-        with attached(copy.weights):
+        if (loan := self._loans.get(block)) is None:
+            copy = self.prefetch(block, without)
+            copy.done.result()  # The card is still busy with earlier blocks, unless the link is the limit.
+            loan = self._loans[block] = _Loan(copy.buffer, ExitStack())
+            self._next, self._wanted = None, following
+            loan.hooks.enter_context(attached(copy.weights))
+            del copy
+        loan.users += 1
+        try:
+            self._look_ahead(without)
             yield
+        finally:
+            loan.users -= 1
+            if not loan.users:
+                self._take_back(block)
+        del loan  # It would keep a buffer that has to make way for a larger one.
+        self._look_ahead(without)
 
     def cancel(self) -> None:
-        """Forget the copy that is under way, whose weights may change before they are used."""
-        copy, self._next = self._next, None
-        if copy is not None and not copy.done.cancel():
-            copy.done.exception()
+        """End all loans, and forget the copy that is under way, whose weights may change before they are used."""
+        self._wanted = None
+        self._drop_copy()
+        for block in list(self._loans):
+            self._take_back(block)
 
     def free(self) -> None:
         self.cancel()
-        self._buffers = [None, None]
+        self._free = []
+
+    def _look_ahead(self, without: Collection[nn.Module]) -> None:
+        if self._wanted is not None and len(self._loans) < _BUFFERS:
+            self.prefetch(self._wanted, without)
+
+    def _take_back(self, block: nn.Module) -> None:
+        if (loan := self._loans.pop(block, None)) is not None:
+            loan.hooks.close()
+            self._free.append(loan.buffer)
+
+    def _drop_copy(self) -> None:
+        copy, self._next = self._next, None
+        if copy is not None:
+            if not copy.done.cancel():
+                copy.done.exception()
+            self._free.append(copy.buffer)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def _start(self, block: nn.Module, without: Collection[nn.Module]) -> _Copy:
         slots = [slot for slot in slots_of(block, without) if not is_on_card(slot.weight, self._card)]
         size = sum(aligned(part.nbytes) for slot in slots for part in plain_parts(slot.weight))
-        if (buffer := self._buffers[0]) is None or len(buffer) < size:
-            buffer = self._buffers[0] = None  # The old one goes first.
-            buffer = self._buffers[0] = torch.empty(size, dtype=torch.uint8, device=self._card)
+        if self._free and len(self._free[-1]) < size:
+            self._free.pop()  # It goes before a larger one is made.
+        buffer = self._free.pop() if self._free else torch.empty(size, dtype=torch.uint8, device=self._card)
         carver, pairs = Carver(buffer), []
 
         def place(part: Tensor) -> Tensor:
@@ -78,7 +119,7 @@ class Streamer:
         weights: list[Hook] = [(holder, name, rebuilt(weight, place)) for holder, name, weight in slots]
         # The kernels that have been issued so far may still read this buffer.
         is_free = torch.cuda.current_stream(self._card).record_event() if self._card.type == "cuda" else None
-        return _Copy(block, weights, self._copier.submit(_copy, pairs, self._card, is_free))
+        return _Copy(block, buffer, weights, self._copier.submit(_copy, pairs, self._card, is_free))
 
 
 @torch.no_grad()

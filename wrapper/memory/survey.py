@@ -71,17 +71,17 @@ def geometry_of(models: Mapping[str, nn.Module]) -> Geometry:
     return Geometry(next(models[name] for name in DENOISERS if name in models), models.get("vae"))
 
 
-def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees) -> dict[str, ModelSize]:
-    """On one rank of a replica with these degrees."""
+def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees, load: float = 1) -> dict[str, ModelSize]:
+    """On a rank of a replica with these degrees, which has `load` times an equal share of the tokens."""
     geometry = geometry_of({name: parts.model for name, parts in models.items()})
-    ranks = degrees.ranks // degrees.data_parallel_degree
+    ranks = degrees.replica_ranks
     made = geometry.tokens(demand.height, demand.width, demand.frames) if demand.height else 0
     tokens = demand.batch * (made * (1 + demand.references) + demand.text)
     sizes = {}
     for name, parts in models.items():
         itemsize, divided = getattr(parts.model, "dtype", geometry.denoiser.dtype).itemsize, None
         if parts.denoises:
-            own = tokens / (ranks // degrees.cfg_degree if parts.plan else 1)
+            own = load * tokens / (ranks // degrees.cfg_degree) if parts.plan else tokens
             is_doubled = parts.plan is None or (isinstance(parts.plan.guidance, Batched) and degrees.cfg_degree == 1)
             working = activations.of_blocks(parts.blocks or [parts.model], own * (1 + is_doubled), max(2, itemsize))
         elif name == "vae":

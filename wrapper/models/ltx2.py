@@ -28,7 +28,7 @@ from ..plans.registry import offer_plan
 def _prepare(model: LTX2VideoTransformer3DModel, arguments: Arguments, layout: Layout) -> None:
     layout.define("audio", arguments["audio_hidden_states"].shape[1], whole=True)
     # Projecting the long text in every block is a sixth of a rank's work on eight. Sharing it pays on a fast link.
-    is_slow = not is_worth_sending(model.config.cross_attention_dim, layout.grid.link)
+    is_slow = not is_worth_sending(model.config.cross_attention_dim, layout.grid.link, layout.grid.speeds)
     for name, prefix in (("text", ""), ("audio text", "audio_")):
         layout.define(name, arguments[f"{prefix}encoder_hidden_states"].shape[1], whole=is_slow)
     # The processor would pad this mask to one rank's length, so it goes to attention by another way.

@@ -132,6 +132,12 @@ def with_output_channels(model: ModelMixin, arguments: Arguments) -> tuple[int, 
     return batch, model.config.out_channels, *size
 
 
+def image_and_text_tokens(model: ModelMixin, arguments: Arguments) -> tuple[int, int]:
+    """For `lanes`, where the forward takes both as (batch, tokens, features)."""
+    batch, tokens, _ = arguments["hidden_states"].shape
+    return batch, tokens + arguments["encoder_hidden_states"].shape[1]
+
+
 def modular_loops(package: str, *denoisers: str) -> tuple[str, ...]:
     """For `pipelines`. These are named one by one, so that a block that diffusers adds later is not split unseen."""
     return tuple(f"diffusers.modular_pipelines.{package}.denoise.{name}LoopDenoiser" for name in denoisers)
@@ -194,6 +200,8 @@ class Plan:
         blocks: The main lists of blocks, in the order that they run.
         tokenless: Linear layers in the blocks that get the same input on every rank, such as those that modulate by
             the timestep. Where memory is short, each rank keeps only some of their rows.
+        lanes: A function from the model and a forward's arguments to its batch size and about how many tokens a sample
+            has. It vouches that the forward changes neither the model nor its arguments, so that two can be under way.
         guidance: How the pipelines run their two branches.
         pipelines: The packages, modules or classes whose denoising loops are known to keep to `guidance`.
         keeps_keys: Whether the model keeps a branch's keys from its first step, so that the branch must stay with the
@@ -219,6 +227,7 @@ class Plan:
     layers: Mapping[type, LayerRule] = field(default_factory=dict)
     blocks: Mapping[str, Blocks] = field(default_factory=dict)
     tokenless: tuple[str, ...] = ()
+    lanes: Callable[[ModelMixin, Arguments], tuple[int, int]] | None = None
     guidance: TwoCalls | Batched | None = None
     pipelines: tuple[str, ...] = ()
     keeps_keys: bool = False

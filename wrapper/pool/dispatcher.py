@@ -5,12 +5,13 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from operator import methodcaller
 from typing import Any
 
+from ..costs import Hardware
 from ..degrees import Degrees
 from ..errors import RankError, StateError
 from . import wire
@@ -42,7 +43,8 @@ class Dispatcher:
         self.is_ready = False
         self.restarts = 0
         self._new_ranks, self._may_restart = new_ranks, may_restart
-        self._replicas, self._is_set_up = 1, False
+        self._replicas: list[range] = []  # from the fastest
+        self._is_set_up = False
         self._history: list[wire.Parts] = []
         self._queue: deque[Task] = deque()
         self._runs: list[_Run] = []
@@ -55,12 +57,25 @@ class Dispatcher:
         self._thread = threading.Thread(target=self._keep_ranks, name="dit-wrapper pool", daemon=True)
         self._thread.start()
 
-    def set_up(self, degrees: Degrees, settings: dict[str, Any], load: Callable[[Any], object]) -> None:
+    def measure_hardware(self, timeout: float) -> Hardware:
+        """For before `set_up`."""
+        return self.run_on_all(methodcaller("measure_hardware", timeout))
+
+    def set_up(
+        self, degrees: Degrees, settings: dict[str, Any], load: Callable[[Any], object], speeds: Sequence[float] = ()
+    ) -> None:
         """Form the groups and `load`, and wait for that. `settings` are `initialize`'s other arguments."""
-        self._replicas = degrees.data_parallel_degree
+        replicas = [
+            range(first, first + degrees.replica_ranks) for first in range(0, degrees.ranks, degrees.replica_ranks)
+        ]
+        self._replicas = sorted(replicas, key=lambda ranks: -sum(speeds[ranks.start : ranks.stop]))
         for function in (methodcaller("initialize", asdict(degrees) | settings), load):
             self.submit(Task(message_for(function), is_for_all=True, is_lasting=True)).future.result()
         self._is_set_up = True
+
+    def run_on_all(self, function: Callable[[Any], Any]) -> Any:
+        """The first rank's result. It is not repeated after a restart."""
+        return self.submit(Task(message_for(function), is_for_all=True)).future.result()
 
     def submit(self, task: Task) -> Task:
         with self._lock:
@@ -157,10 +172,9 @@ class Dispatcher:
             self._listen(ranks)
 
     def _deal(self, ranks: Ranks) -> None:
-        size = ranks.count // self._replicas
         while True:
             busy = {rank for run in self._runs for rank in run.ranks}
-            free = [range(first, first + size) for first in range(0, ranks.count, size) if first not in busy]
+            free = [replica for replica in self._replicas or [range(ranks.count)] if replica.start not in busy]
             with self._lock:
                 if not (self._queue and free) or (self._queue[0].is_for_all and busy):
                     return

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
+from ..costs import Hardware
 from ..distributed.mesh import current_mesh, is_initialized
-from ..distributed.world import World, initialize, meet_in_file, meeting_store, shutdown
+from ..distributed.world import World, initialize, measure_hardware, meet_in_file, meeting_store, shutdown
 from ..errors import RankError
 from ..runtime.watching import Step
 from ..wrapping.repeating import repeating
@@ -42,15 +43,18 @@ class _Cancelled(BaseException):
 class Worker:
     """Each task is a function of this."""
 
-    world: World
     subject: Any  # what the first task has loaded, such as a pipeline
 
     def __init__(self, channel: Channel, rank: int) -> None:
         self._channel, self._rank = channel, rank
+        self.world = World(rank, torch.device("cpu"), rank == 0, replica=0, replicas=1)  # until `initialize`
         self._tasks: queue.SimpleQueue[tuple[wire.Parts, threading.Event] | None] = queue.SimpleQueue()
         self._cancelled = threading.Event()
         self._reason_to_stop = ""
         threading.Thread(target=self._listen, daemon=True).start()
+
+    def measure_hardware(self, timeout: float) -> Hardware:
+        return measure_hardware(timeout)
 
     def initialize(self, settings: dict[str, Any]) -> None:
         self.world = initialize(**settings)

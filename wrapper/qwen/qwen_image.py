@@ -5,7 +5,18 @@ from diffusers.models.autoencoders.autoencoder_kl_qwenimage import AutoencoderKL
 from diffusers.models.transformers.transformer_qwenimage import QwenDoubleStreamAttnProcessor2_0
 
 from ..memory.vae import register_vae
-from ..plans.language import Arguments, Attend, Blocks, Gather, Plan, Residuals, Split, TwoCalls, modular_loops
+from ..plans.language import (
+    Arguments,
+    Attend,
+    Blocks,
+    Gather,
+    Plan,
+    Residuals,
+    Split,
+    TwoCalls,
+    image_and_text_tokens,
+    modular_loops,
+)
 from ..plans.registry import offer_plan
 
 
@@ -34,6 +45,7 @@ PLAN = Plan(
     attention=_ATTENTION,
     blocks={"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))},
     tokenless=("transformer_blocks.*.img_mod.1", "transformer_blocks.*.txt_mod.1"),
+    lanes=image_and_text_tokens,
     guidance=TwoCalls(_output_shape),
     pipelines=("diffusers.pipelines.qwenimage", *modular_loops("qwenimage", "QwenImage", "QwenImageEdit")),
 )
@@ -42,6 +54,7 @@ CONTROLNET_PLAN = Plan(
     inputs={"": {"hidden_states": Split("image"), "controlnet_cond": Split("image")}, **_BLOCK_INPUTS},
     outputs={**_ROPE, "": Residuals(Gather("image"))},
     attention=_ATTENTION,
+    lanes=PLAN.lanes,
     pipelines=PLAN.pipelines,
 )
 

@@ -26,6 +26,7 @@ class Result:
     sound: np.ndarray | None = None  # (channels, samples)
     sampling_rate: int = 0
     seconds: tuple[float, ...] = ()  # of the call that made it, each time that it was made
+    shares: tuple[int, ...] = ()  # of the ranks that made it, if they were unequal
 
     def as_bytes(self) -> "Result":
         if self.pixels.dtype == np.uint8:
@@ -35,6 +36,8 @@ class Result:
 
 def encode(result: Result, record: dict[str, Any], kind: str = "png", quality: int = 100) -> tuple[bytes, str]:
     """A file's bytes and suffix. `record` goes into its comment, as JSON. `kind` and `quality` are for a picture."""
+    if result.shares:
+        record = record | {"shares": result.shares}
     levels, comment, file = result.as_bytes().pixels, json.dumps(record), io.BytesIO()
     if levels.ndim == 4:
         return encode_mp4(levels, result.fps, comment, result.sound, result.sampling_rate), ".mp4"

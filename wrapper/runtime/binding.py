@@ -16,12 +16,13 @@ from torch import nn
 from ..attention.present import present
 from ..attention.processor import ParallelProcessor, parallel_class_for
 from ..attention.redirect import Site, redirected
-from ..compat import CHECKPOINT_FUNCTION, children_of
+from ..compat import CHECKPOINT_FUNCTION, children_of, has_library_hooks
 from ..distributed.layout import Layout
 from ..plans.foreign_code import walk
 from ..plans.language import LOCAL, Arguments, LayerRule, OutputRule, Plan, Rule
 from ..plans.local_attention import doubtful_local_attention, refuse_divided_keys
 from ..plans.paths import find, name_at, positional_names
+from ..plans.sizes import workload_of
 from ..plans.validation import processor_sites, token_mixing_hook, validate_plan
 from .hooks import Call, Hook, around, attached, replacing_methods
 
@@ -56,6 +57,11 @@ class Binding:
         ruled = {module for module, *_ in (*self._inputs, *self._outputs)}
         self.paths_with_rules = [path for path, module in walk(model) if module in ruled]
         self.mixing_hook = token_mixing_hook(model)
+        self.workload = None if plan.lanes is None else workload_of(model, plan)
+        self.tokenless = [layer for path in plan.tokenless for layer in find(model, path)]
+        self.has_library_hooks = any(has_library_hooks(module) for path, module in walk(model) if path)
+        # Whatever may be compiled in place.
+        self.blocks = [block for child in model.children() if isinstance(child, nn.ModuleList) for block in child]
         self._doubtful = list(doubtful_local_attention(model, plan))
         self._is_checked = False
         self._joint_runs = frozenset(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..compat import tree_map_only
 from ..distributed.layout import History, Layout
 from ..distributed.mesh import ALONE, Mesh
+from ..distributed.segments import Segment
 from ..plans.language import Arguments
 from ..plans.paths import unbind
 from ..reports import note_fallback, note_segments
@@ -35,6 +36,8 @@ class Forward:
     weights: Weights | None = None
     history: History | None = None  # only within a wrapped pipeline's own steps
     step: int = 0
+    is_traced: bool = False  # whether the whole model is compiled
+    has_lanes: bool = False
     sites: Sites | None = None  # what goes around foreign code
 
     def __post_init__(self) -> None:
@@ -64,8 +67,9 @@ class Forward:
             hooks.enter_context(context)
         if self.binding is not None and self.is_divided:
             self.layout.keeps_stock_order = self.sites is not None
-            self.binding.prepare(self.model, self.arguments, self.layout)
-            self.binding.split_inputs(self.arguments, self.layout)
+            if not self.has_lanes:  # Each lane does so for itself.
+                self.binding.prepare(self.model, self.arguments, self.layout)
+                self.binding.split_inputs(self.arguments, self.layout)
             whole = self.sites.within_replaced if self.sites else ()
             hooks.enter_context(self.binding.attached(self.model, self.layout, whole))
         if self.sites is not None:
@@ -75,7 +79,8 @@ class Forward:
         """From this rank's output, that of all ranks which have its branch."""
         if self.binding is None or not (self.is_divided and self.assignment.computes):
             return output
-        output = self.binding.gather_output(output, self.layout)
+        if not self.has_lanes:
+            output = self.binding.gather_output(output, self.layout)
         self._report_segments()
         return output
 
@@ -96,7 +101,12 @@ class Forward:
     def _report_segments(self) -> None:
         name, ranks = type(self.model).__name__, self.layout.grid.ranks
         segments = {key: segment for key, segment in self.layout.segments.items() if segment.length}
-        note_segments(name, {key: (segment.length, segment.held(ranks.rank)) for key, segment in segments.items()})
+        # Those of a lane have only its part of the rank's share.
+        shares = self.layout.grid.shares
+        held = {
+            key: Segment(item.length, shares, item.rows, item.whole).held(ranks.rank) for key, item in segments.items()
+        }
+        note_segments(name, {key: (segment.length, held[key]) for key, segment in segments.items()})
         for key, segment in segments.items():
-            if segment.length // segment.rows < ranks.size:
-                note_fallback(f"{name}'s {key} has fewer tokens than there are ranks, so each rank computes all of it.")
+            if segment.length // segment.rows < segment.shares.fewest:
+                note_fallback(f"{name}'s {key} has too few tokens to divide, so each rank computes all of it.")

@@ -64,7 +64,9 @@ class Generation:
         for listener in self.listeners:
             listener.inputs_ready(model, inputs, may_wait)
 
-    def begin_forward(self, model: nn.Module, arguments: Arguments, positional: int) -> Forward:
+    def begin_forward(
+        self, model: nn.Module, arguments: Arguments, positional: int, is_traced: bool = False
+    ) -> Forward:
         guidance, plan, planned = self.guidance, self.plans[model], planned_forward_of(model)
         binding = None if plan is None else planned.binding(plan)
         self.reached.add(model)
@@ -79,9 +81,8 @@ class Generation:
         if self.pipe is not None:
             history = self.steps.count_forward(model, arguments, guidance.branch_count, guidance.branch)
         assignment = Assignment(ALONE.replica_grid) if plan is None else guidance.assign(model, plan, arguments)
-        forward = Forward(
-            model, arguments, positional, self.mesh, assignment, binding, planned.weights, history, self.steps.index
-        )
+        place = planned.weights, history, self.steps.index, is_traced
+        forward = Forward(model, arguments, positional, self.mesh, assignment, binding, *place)
         for listener in self.listeners:
             listener.before_forward(forward)
         return forward

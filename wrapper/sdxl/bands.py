@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..distributed.collectives import Group, all_gather
-from ..distributed.segments import share
+from ..distributed.collectives import all_gather
+from ..distributed.mesh import ALONE, Grid
 
 
 class Bands:
@@ -13,11 +13,12 @@ class Bands:
     can have an odd number of rows.
     """
 
-    def __init__(self, height: int, width: int, halvings: int, ranks: Group) -> None:
+    def __init__(self, height: int, width: int, halvings: int, grid: Grid) -> None:
         self.sizes = [(-(-height // 2**level), -(-width // 2**level)) for level in range(halvings + 1)]
         self.rows = self.sizes[-1][0]
         # A map too small to give each rank a row, or to tell its levels apart, is computed whole by every rank.
-        self.ranks = ranks if self.rows >= ranks.size and width >= 2**halvings else ranks.neighbours(1)
+        grid = grid if self.rows >= grid.shares.fewest and width >= 2**halvings else ALONE.replica_grid
+        self.ranks, self._shares = grid.ranks, grid.shares
 
     def heights(self, height: int) -> list[int]:
         """Each rank's rows of a map with `height` rows, which may also be a picture that is larger than the latent."""
@@ -26,7 +27,7 @@ class Bands:
             unit = 2 ** (len(levels) - 1 - levels.index(height))
         else:
             unit = 2 ** (len(levels) - 1) * (height // levels[0])
-        shares = [share(self.rows, self.ranks.size, rank) for rank in range(self.ranks.size)]
+        shares = [self._shares.run(self.rows, rank) for rank in range(self.ranks.size)]
         return [min((start + size) * unit, height) - start * unit for start, size in shares]
 
     def tokens(self, own: int) -> list[int]:

@@ -48,7 +48,7 @@ def _cut_bands(model: UNet2DConditionModel | ControlNetModel, arguments: Argumen
             )
     halvings = sum(block.downsamplers is not None for block in model.down_blocks)
     height, width = arguments["sample"].shape[2:]
-    bands = layout.notes["bands"] = Bands(height, width, halvings, layout.grid.ranks)
+    bands = layout.notes["bands"] = Bands(height, width, halvings, layout.grid)
     for residual in tree_leaves([arguments.get(name) for name in _MAPS]):
         if residual is not None and bands.ranks.size > 1 and residual.shape[2:] not in bands.sizes:
             raise UnsupportedError(

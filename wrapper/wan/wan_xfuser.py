@@ -42,6 +42,10 @@ def _output_shape(model: WanTransformer3DModel, arguments: Arguments) -> tuple[i
     return len(arguments["hidden_states"]), model.proj_out.out_features // prod(model.config.patch_size), *sizes
 
 
+def _count_tokens(model: WanTransformer3DModel, arguments: Arguments) -> tuple[int, int]:
+    return len(arguments["hidden_states"]), prod(_token_grid(model, arguments))
+
+
 def _split_every_frame(model: WanTransformer3DModel, arguments: Arguments, layout: Layout) -> None:
     """Animate's face adapter folds tokens into frames, so a rank needs the same part of each frame."""
     grid = _token_grid(model, arguments)
@@ -60,6 +64,7 @@ PLAN = Plan(
     outputs={"rope": _VIDEO, "proj_out": Gather("video")},
     attention={"blocks.*.attn1": _SELF_ATTENTION, "blocks.*.attn2": LOCAL},
     blocks={"blocks.*": Blocks(("video",))},
+    lanes=_count_tokens,
     guidance=TwoCalls(_output_shape),
     pipelines=("diffusers.pipelines.wan", *modular_loops("wan", "Wan", "Wan22")),
 )

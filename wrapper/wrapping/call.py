@@ -25,6 +25,7 @@ from ..runtime.events import Listener
 from ..runtime.features import set_setup, setup_of
 from ..runtime.foreign.sites import ForeignSites
 from ..runtime.generation import Generation, current_generation
+from ..runtime.lanes import LaneChoice
 from .choosing_guidance import guidance_for
 from .offload import freeing_the_card_on_error
 from .parallel_model import ParallelModel
@@ -102,7 +103,7 @@ def _begin(pipe: DiffusionPipeline, loop: type, arguments: Arguments, mesh: Mesh
         checks += [ModelsCheck(pipe)] if ranks.has_callback else []
     share_random_state(mesh)
 
-    generation = Generation(mesh, plans, guidance, [*checks, *features], pipe)
+    generation = Generation(mesh, plans, guidance, [*checks, *features, LaneChoice()], pipe)
     if (outer := current_generation.get()) is not None and outer.pipe is pipe:  # A subclass calls its base's loop.
         generation.report, generation.reached = outer.report, outer.reached
     return generation

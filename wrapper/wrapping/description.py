@@ -85,6 +85,8 @@ def _mesh_lines(subject: object, mesh: Mesh) -> Iterator[str]:
         yield f"{type(subject).__name__} runs whole on this rank: it is not wrapped, or its replica has no other rank"
         return
     yield f"{type(subject).__name__} runs on {mesh.size} ranks: {mesh.degrees}"
+    if not mesh.replica_grid.is_even:
+        yield f"Shares of the tokens: {' : '.join(map(str, mesh.replica_grid.weights))}"
     if mesh.replica_grid.exchange is not None:
         yield f"Exchange: {mesh.replica_grid.exchange}, as `initialize` was told"
     else:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..compat import dynamo_callback
 from ..consistency.foreign_results import ForeignResultsCheck
 from ..consistency.proof import PlanProof
 from ..consistency.start import compare_direct_call
@@ -20,6 +21,7 @@ from ..runtime.forward import Forward
 from ..runtime.generation import Generation, current_generation
 from ..runtime.guidance.base import Guidance
 from ..runtime.hooks import Call
+from ..runtime.lanes import LaneChoice, run_in_lanes
 from ..runtime.planned_forward import PlannedForward
 
 
@@ -47,7 +49,7 @@ class ParallelModel(PlannedForward):
     # When the whole model is compiled, only the stock forward is traced. What is around it stays plain Python.
     @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._begin(args, kwargs)
+        call = self._begin(args, kwargs, is_traced=dynamo_callback() is not None)
         try:
             output = None if call.stock is None else call.stock(*call.args, **call.kwargs)
         except BaseException as error:
@@ -56,7 +58,7 @@ class ParallelModel(PlannedForward):
         return call.finish(output)
 
     @torch.compiler.disable
-    def _begin(self, args: tuple[Any, ...], kwargs: Arguments) -> "_OpenCall":
+    def _begin(self, args: tuple[Any, ...], kwargs: Arguments, is_traced: bool) -> "_OpenCall":
         if self.is_removed:
             return _OpenCall(self.__wrapped__, list(args), kwargs, None, ExitStack())
         model = self.model
@@ -66,13 +68,15 @@ class ParallelModel(PlannedForward):
             if generation is None or model not in generation.plans:
                 generation = self._start_direct_call(arguments, stack)
             stack.enter_context(self.lock)
-            forward = generation.begin_forward(model, arguments, len(args))
+            forward = generation.begin_forward(model, arguments, len(args), is_traced)
             if forward.assignment.computes:
                 generation.attach(forward, stack)
             elif self._is_sharded:
                 generation.guidance.note_skipped(partial(self._keep_up, generation, forward))
             stock = self.__wrapped__ if forward.assignment.computes else None
             end = partial(generation.end_forward, forward)
+            if stock is not None and forward.has_lanes:
+                return _OpenCall(run_in_lanes, [forward, stock], {}, end, stack.pop_all())
             return _OpenCall(stock, *unbind(arguments, len(args)), end, stack.pop_all())
 
     def _keep_up(self, generation: Generation, forward: Forward) -> None:
@@ -91,7 +95,7 @@ class ParallelModel(PlannedForward):
             compare_direct_call(self.model, {} if self.plan is None else arguments, mesh)
             results = ForeignResultsCheck()
             foreign = ForeignSites(mesh, generation.plans, generation.guidance, results.note)
-            generation.listeners = [foreign, results, PlanProof()]
+            generation.listeners = [foreign, results, PlanProof(), LaneChoice()]
             mesh.connect()
         stack.enter_context(generation.running())
         self.report = generation.report

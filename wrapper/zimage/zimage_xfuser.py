@@ -9,6 +9,7 @@ from diffusers.models.controlnets import controlnet_z_image
 from diffusers.models.transformers import transformer_z_image
 from torch import Tensor
 
+from ..compat import tree_leaves
 from ..distributed.layout import Layout
 from ..plans.language import Arguments, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, modular_loops
 from ..plans.registry import offer_plan
@@ -22,6 +23,12 @@ _PROCESSORS = (transformer_z_image.ZSingleStreamAttnProcessor, controlnet_z_imag
 
 def _attention(stages: dict[str, str]) -> dict[str, Attend]:
     return {f"{blocks}.*.attention": Attend(segment, early_values=_PROCESSORS) for blocks, segment in stages.items()}
+
+
+def _count_tokens(model: ZImageTransformer2DModel, arguments: Arguments) -> tuple[int, int]:
+    """Of the first sample, whose latents (channels, frames, rows, columns) have 2 x 2 patches. Omni's are several."""
+    image = sum(latent[0].numel() // 4 for latent in tree_leaves(arguments["x"][0]))
+    return len(arguments["x"]), image + sum(map(len, tree_leaves(arguments["cap_feats"][0])))
 
 
 _REFINERS = {"noise_refiner": "image", "context_refiner": "text", "siglip_refiner": "siglip"}
@@ -39,6 +46,7 @@ PLAN = Plan(
         "all_final_layer.*": Gather("joint"),
     },
     attention=_attention(_STAGES),
+    lanes=_count_tokens,
     guidance=Batched("x", "t", "cap_feats", "siglip_feats", "image_noise_mask", lists=True),
     blocks={"layers.*": Blocks(("joint",), returns=("x",), mask="attn_mask")},
     pipelines=("diffusers.pipelines.z_image", *modular_loops("z_image", "ZImage")),
@@ -76,6 +84,7 @@ CONTROLNET_PLAN = Plan(
     },
     attention=_attention(_CONTROL_STAGES),
     guidance=Batched("x", "t", "cap_feats", "control_context", lists=True, gathers=False),
+    lanes=PLAN.lanes,
     pipelines=PLAN.pipelines,
 )
 

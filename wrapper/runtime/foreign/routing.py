@@ -29,7 +29,8 @@ class _Recorded:
 def route(forward: Forward, foreign: ForeignCode, has_cache: bool, note: Callable[[str, Any], None]) -> None:
     """Have `forward` gather at the foreign layers, or else run whole."""
     model, ranks, leaves = forward.model, forward.layout.grid.ranks.size, tree_leaves(forward.arguments)
-    key = foreign, ranks, tuple(getattr(leaf, "shape", leaf) for leaf in leaves if isinstance(leaf, Tensor | str))
+    shapes = tuple(getattr(leaf, "shape", leaf) for leaf in leaves if isinstance(leaf, Tensor | str))
+    key = foreign, forward.layout.grid.shares.weights, shapes
     reason, recorded = _why_always_whole(forward, foreign), planned_forward_of(model).recorded.get(key)
     # A cache cannot take over a whole step's values in a divided one.
     began_whole = has_cache and forward.history and forward.history.values.setdefault(Recording, recorded is None)

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..costs import Hardware
+from ..degrees import Degrees, Workload
+
 if TYPE_CHECKING:
     from ..memory.quantising import Quantisation
-    from .worker import Worker
+    from ..pool.worker import Worker
 
 
 class GeneratorState(NamedTuple):
@@ -54,6 +57,17 @@ def generators_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.G
     return list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)))
 
 
+def choose_layout(model: Any, flags: dict[str, Any], hardware: Hardware, worker: "Worker") -> tuple[Workload, Degrees]:
+    """As the command would, for one call with the pipeline's defaults."""
+    from ..engine.config import EngineConfig
+    from ..engine.layouts import Layouts
+    from ..engine.pipeline_spec import PipelineSpec
+
+    spec = PipelineSpec(EngineConfig(model, **flags))
+    layouts = Layouts(spec, spec.defaults(()), prompts=1)
+    return layouts.workload, layouts.best(hardware)
+
+
 def load(
     source: str | Callable[[], Any],
     revision: str | None,
@@ -64,7 +78,7 @@ def load(
 ) -> None:
     from ..distributed.mesh import current_mesh
     from ..families import parallelize
-    from ..memory.fitting import fit, limit_with
+    from ..memory.fitting import fit, limits_with
     from ..memory.loading import load_pipeline
     from ..memory.placement import placing_of
     from ..memory.stock import hide_progress_bars
@@ -82,7 +96,7 @@ def load(
     if not denoisers_of(pipe):
         pipe.to(worker.world.device)
     elif placing_of(pipe) is None:
-        fit(pipe, limit_with(models_of(pipe).values(), memory_limit, mesh), mesh)
+        fit(pipe, limits_with(models_of(pipe).values(), memory_limit, mesh), mesh)
 
 
 def apply(function: Callable[[Any], object], seed: int, worker: "Worker") -> object:

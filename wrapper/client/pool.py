@@ -4,7 +4,7 @@ import os
 import queue
 import secrets
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -13,15 +13,16 @@ from tqdm.auto import tqdm
 
 from ..aliases import resolve_model
 from ..costs import Exchange
-from ..degrees import Degrees, Workload, check_settings
+from ..degrees import Degrees, Workload, check_settings, check_shares, why_idle
 from ..errors import ArgumentTypeError, UsageError
 from ..hub import commit_of
 from ..memory.choice import checked_limit
+from ..pool.dispatcher import Dispatcher
+from ..pool.ranks import StartedRanks
+from ..pool.tasks import Progress, Task, message_for
 from ..processes import is_rank
+from ..reports import note_fallback
 from . import calls
-from .dispatcher import Dispatcher
-from .ranks import StartedRanks
-from .tasks import Progress, Task, message_for
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -38,7 +39,7 @@ class Pool:
         memory_limit: What a rank may take of its card, such as "20GB". By default it is what the card has free.
         quantize: "fp8" or "int8", an approximation, for the denoisers' blocks. Not where `model` is a function.
         ulysses_degree: As in `initialize`, like the rest. There are as many ranks as the degrees multiply to or, with
-            no degree, as there are cards.
+            no degree, as there are cards. The degrees are then chosen for `workload`, or for the model's default call.
 
     Raises:
         UsageError: `model` is none of these, or the degrees make no sense.
@@ -63,11 +64,14 @@ class Pool:
         workload: Workload | None = None,
         timeout: float = 600,
         exchange: Exchange | None = None,
+        shares: Sequence[int] | None = None,
     ) -> None:
         if is_rank():
             raise UsageError("This process is a rank already. Use wrapper.parallelize(pipe), or leave out torchrun.")
         check_settings(timeout, exchange)
-        degrees = _degrees((ulysses_degree, ring_degree, cfg_degree, data_parallel_degree), workload)
+        given = ulysses_degree, ring_degree, cfg_degree, data_parallel_degree
+        degrees = _degrees(given)
+        check_shares(shares, degrees)
         source = _source(model)
         if quantize and callable(source):
             raise UsageError("A pool quantises only what it loads itself. Quantise the pipeline in your function.")
@@ -77,7 +81,24 @@ class Pool:
         self._dispatcher = Dispatcher(partial(StartedRanks, degrees.ranks))
         self._close = weakref.finalize(self, self._dispatcher.close)
         try:
-            self._dispatcher.set_up(degrees, {"timeout": timeout, "exchange": exchange}, load)
+            speeds: Sequence[float] = ()
+            if degrees.ranks > 1 and not (any(given) or shares) and (workload or not callable(source)):
+                hardware = self._dispatcher.measure_hardware(timeout)
+                if workload is None:
+                    flags = {
+                        "dtype": str(dtype).removeprefix("torch."),
+                        "memory_limit": memory_limit,
+                        "quantize": quantize,
+                    }
+                    workload, degrees = self._dispatcher.run_on_all(
+                        partial(calls.choose_layout, source, flags, hardware)
+                    )
+                else:
+                    degrees = workload.best_layout(hardware)
+                if reason := why_idle(workload, degrees, hardware):
+                    note_fallback(reason)
+                speeds = hardware.speeds
+            self._dispatcher.set_up(degrees, {"timeout": timeout, "exchange": exchange, "shares": shares}, load, speeds)
         except BaseException:
             self.close()
             raise
@@ -182,11 +203,10 @@ class Pool:
                     bar.update(progress.done - bar.n)
 
 
-def _degrees(given: tuple[int | None, ...], workload: Workload | None) -> Degrees:
+def _degrees(given: tuple[int | None, ...]) -> Degrees:
     if any(degree is not None for degree in given):
         return Degrees(*(1 if degree is None else degree for degree in given))
-    cards = torch.cuda.device_count() or 1  # This asks the driver's management library, and opens no card.
-    return Degrees(cards) if workload is None else workload.layouts(cards)[0]
+    return Degrees(torch.cuda.device_count() or 1)  # This asks the driver's management library, and opens no card.
 
 
 def _source(model: object) -> str | Callable[[], Any]:

@@ -1,0 +1,1 @@
+"""`wrapper.Pool`: a pipeline on several cards, for a notebook or an app."""
