@@ -140,7 +140,7 @@ def project(components, demand, is_guided, quantize):
         degrees = best_fitting(workload, hardware, placed)
         placement = placed(degrees, hardware.rooms[0])
         share = f" {placement.streamed_blocks}/{placement.blocks}" * (placement.kind == "streamed")
-        cells[title] = f"{degrees}: {placement.kind}{share}"
+        cells[title] = f"{replace(degrees, data_parallel_degree=1)}: {placement.kind}{share}"
     return cells
 
 

@@ -6,16 +6,17 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from tqdm import tqdm
 
 _LEVEL_VARIABLES = ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "LOG_LEVEL")  # xfuser's last
 
 
-def say(text: str) -> None:
+def say(text: str, file: TextIO | None = None) -> None:
     """On the first rank, above any progress bar."""
     if os.environ.get("RANK", "0") == "0":
-        tqdm.write(text)
+        tqdm.write(text, file)
         sys.stdout.flush()
 
 

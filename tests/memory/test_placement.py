@@ -118,7 +118,7 @@ def _changed(folder, kind):
 @pytest.mark.parametrize("layout", ["U2"])
 def test_compiled_blocks_share_their_graph_wherever_their_weights_are(ranks, layout, folders):
     for errors, graphs in ranks.run(layout, _compiled, folders("qwen")):
-        assert max(errors) < TOLERANCE and graphs == [1, 2]
+        assert max(errors) < TOLERANCE and graphs == [1, 1]
 
 
 @only_weights_count()

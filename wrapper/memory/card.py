@@ -65,7 +65,7 @@ class Card:
                 to_card(slots_of(parts.model), self.device)
             return
         for name, parts in models.items():
-            rows = Rows(parts.tokenless if placement.kind == "rows" else [], self.device)
+            rows = Rows(parts.tokenless if placement.divides_rows else [], self.device)
             kept = [parts.blocks[index] for index in sorted(placement.kept[name])]
             tenant = _Tenant(parts, kept, placement.spare[name], rows)
             to_host(itertools.chain.from_iterable(map(slots_of, rows.layers)), self.device)

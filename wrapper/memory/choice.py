@@ -1,5 +1,6 @@
 """Choosing where the weights go, from sizes and speeds alone. All sizes are in bytes. Nothing here needs torch."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,13 +25,17 @@ class ModelSize:
     total: int
     blocks: tuple[int, ...] = ()  # the parts that can leave the card, in the order that they run
     fixed: int = 0  # the rest
-    tokenless: int = 0  # those of the blocks' weights that can be divided by rows
+    tokenless: tuple[int, ...] = ()  # of each block, the weights that can be divided by rows
     activations: int = 0
     divided_activations: int | None = None  # of a VAE that can be cut into bands
 
     @property
     def denoises(self) -> bool:
         return self.role in ("expert", "companion")
+
+    def without_tokenless(self) -> "ModelSize":
+        pairs = itertools.zip_longest(self.blocks, self.tokenless, fillvalue=0)
+        return replace(self, blocks=tuple(size - part for size, part in pairs), tokenless=())
 
 
 class Machine(NamedTuple):
@@ -46,6 +51,7 @@ class Placement:
     kind: Kind
     peak: int  # of a rank's card, with the reserve
     divides_vae: bool = False
+    divides_rows: bool = False
     # For each model: which of its blocks are on the card while it runs, and how much other models may keep there.
     kept: Mapping[str, frozenset[int]] = field(default_factory=dict)
     spare: Mapping[str, int] = field(default_factory=dict)
@@ -58,12 +64,13 @@ class Placement:
         if self.kind == "shared":  # CPU ranks with no limit
             return "the ranks compute on the host's copy of the weights"
         in_turn = "the encoders, the VAE and any idle expert wait on the host"
+        rows = "the modulation layers are divided among the ranks, " * self.divides_rows
         how = {
             "resident": "all weights are on the card",
             "in turn": in_turn,
-            "rows": f"the modulation layers are divided among the ranks, and {in_turn}",
+            "rows": f"{rows}and {in_turn}",
             "shards": "the denoisers are sharded, and the encoders and the VAE wait on the host",
-            "streamed": f"{self.streamed_blocks} of {self.blocks} blocks are streamed from the host, and {in_turn}",
+            "streamed": f"{self.streamed_blocks} of {self.blocks} blocks are streamed from the host, {rows}and {in_turn}",
         }
         return f"{how[self.kind]}{'; the VAE is divided' * self.divides_vae} (peak about {in_words(self.peak)})"
 
@@ -126,17 +133,27 @@ def _candidates(models: Mapping[str, ModelSize], machine: Machine, room: float) 
     for divides_vae, sizes in variants:
         activations = max(model.activations for model in sizes.values())
         yield Placement("resident", sum(model.total for model in sizes.values()) + activations, divides_vae)
-    kinds: list[Kind] = ["in turn"]
-    kinds += ["rows"] if machine.row_ranks > 1 and any(model.tokenless for model in models.values()) else []
-    kinds += ["shards", "streamed"] if machine.shard_ranks > 1 else ["streamed"]
-    for kind in kinds:
-        for divides_vae, sizes in variants:
-            yield replace(_in_stages(kind, sizes, machine, room), divides_vae=divides_vae)
+    has_rows = machine.row_ranks > 1 and any(any(model.tokenless) for model in models.values())
+    kinds: list[tuple[Kind, bool, bool]] = [  # each with whether it divides rows, and whether it can be had
+        ("in turn", False, True),
+        ("rows", True, has_rows),
+        ("shards", False, machine.shard_ranks > 1),
+        ("streamed", False, True),
+        ("streamed", True, has_rows),
+    ]
+    for kind, divides_rows, is_possible in kinds:
+        for divides_vae, sizes in variants if is_possible else ():
+            yield replace(_in_stages(kind, divides_rows, sizes, machine, room), divides_vae=divides_vae)
 
 
-def _in_stages(kind: Kind, models: Mapping[str, ModelSize], machine: Machine, room: float) -> Placement:
+def _in_stages(
+    kind: Kind, divides_rows: bool, models: Mapping[str, ModelSize], machine: Machine, room: float
+) -> Placement:
     """One model has the card at a time. The denoisers' blocks give way to another only as far as they must."""
     denoisers = {name: model for name, model in models.items() if model.denoises}
+    rows = {name: ceil(divides_rows * sum(model.tokenless) / machine.row_ranks) for name, model in denoisers.items()}
+    if divides_rows:  # A rank's rows stay on the card, and the rest of each block is placed without them.
+        denoisers = {name: model.without_tokenless() for name, model in denoisers.items()}
     fixed = sum(model.fixed for model in models.values())
     working = max((model.activations for model in denoisers.values()), default=0)
     largest = max((size for model in denoisers.values() for size in model.blocks), default=0)
@@ -147,11 +164,11 @@ def _in_stages(kind: Kind, models: Mapping[str, ModelSize], machine: Machine, ro
         working, share = working + _BLOCKS_GATHERED * largest, 0
     elif kind == "streamed":
         working += _BLOCKS_IN_FLIGHT * largest
-        share = min(1, max(0, room - fixed - working) / max(weights, 1))
+        share = min(1, max(0, room - fixed - working - _in_one_step(denoisers, rows)) / max(weights, 1))
     kept = {name: _spread(model.blocks, share * sum(model.blocks)) for name, model in denoisers.items()}
     held = {name: sum(model.blocks[index] for index in kept[name]) for name, model in denoisers.items()}
-    if kind == "rows":
-        held = {name: held[name] - int(denoisers[name].tokenless * (1 - 1 / machine.row_ranks)) for name in held}
+    streamed = weights - _in_one_step(denoisers, held)
+    held = {name: size + rows[name] for name, size in held.items()}
     on_card = _in_one_step(denoisers, held)
     spare = {name: on_card - held[name] for name in denoisers}
     peak, displaced = fixed + working + on_card, 0
@@ -165,7 +182,7 @@ def _in_stages(kind: Kind, models: Mapping[str, ModelSize], machine: Machine, ro
             spare[name] = int(min(on_card, max(0, room - need)))
             peak, displaced = max(peak, need + spare[name]), max(displaced, on_card - spare[name])
 
-    travelling = {"streamed": weights - on_card, "shards": weights * (1 - 1 / machine.shard_ranks)}.get(kind, 0)
+    travelling = {"streamed": streamed, "shards": weights * (1 - 1 / machine.shard_ranks)}.get(kind, 0)
     experts = [held[name] for name, model in denoisers.items() if model.role == "expert"]
     moved = sum(sum(model.blocks) for model in models.values() if not model.denoises)
     moved += sum(experts) if len(experts) > 1 else displaced
@@ -173,6 +190,7 @@ def _in_stages(kind: Kind, models: Mapping[str, ModelSize], machine: Machine, ro
     return Placement(
         kind,
         peak,
+        divides_rows=divides_rows,
         kept=kept,
         spare=spare,
         blocks=blocks,

@@ -1,5 +1,6 @@
 """Placing a pipeline's weights for each call, within a limit."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -89,7 +90,7 @@ class Placing(Feature):
             self._place_anew(pipe, models, demand, mesh)
         if (placement := self.placement) is not None and self.limit < inf:
             mesh.use_shares(self._shares)
-            joint = [placement.kind == "rows", placement.kind == "shards", placement.divides_vae]
+            joint = [placement.divides_rows, placement.kind == "shards", placement.divides_vae]
             check_agreement({"the placement": joint}, mesh, "Give every rank of a replica the same models.")
 
     def make_room(self) -> bool:
@@ -117,9 +118,9 @@ class Placing(Feature):
         else:
             self.placement = self._fit(pipe, models, demand, mesh)
         # Not for each size that gives the same.
-        if demand.height and (how := str(replace(self.placement, peak=0))) not in self._said:
+        if demand.height and self.limit < inf and (how := str(replace(self.placement, peak=0))) not in self._said:
             self._said.add(how)
-            say(self.detail())
+            say(self.detail(), sys.stderr)  # A script's own output may be data.
 
     def _fit(self, pipe: DiffusionPipeline, models: Mapping[str, nn.Module], demand: Demand, mesh: Mesh) -> Placement:
         parts = parts_of(models, plans_of(pipe))

@@ -90,12 +90,15 @@ def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees, load
             divided = maps // ranks + pixels if ranks > 1 and can_be_divided(parts.model) else None
         else:
             working = activations.of_blocks(parts.blocks, demand.batch * demand.text, itemsize)
+        blocks = tuple(size_in(slots_of(block, parts.staying)) for block in parts.blocks)
+        left_out = {*parts.staying, *parts.tokenless}
+        rests = [size_in(slots_of(block, left_out)) for block in parts.blocks] if parts.tokenless else []
         sizes[name] = ModelSize(
             parts.role,
             total=size_in(slots_of(parts.model)),
-            blocks=tuple(size_in(slots_of(block, parts.staying)) for block in parts.blocks),
+            blocks=blocks,
             fixed=size_in(parts.fixed_slots()),
-            tokenless=sum(size_in(slots_of(layer)) for layer in parts.tokenless),
+            tokenless=tuple(size - rest for size, rest in zip(blocks, rests, strict=False)),
             activations=working,
             divided_activations=divided,
         )
