@@ -17,12 +17,12 @@ export DIFFUSERS_VERBOSITY ?= error
 export TRANSFORMERS_VERBOSITY ?= error
 export LOG_LEVEL ?= error
 
-.PHONY: demo quick test test-exhaustive test-floor soak lint bench gpu-check
+.PHONY: demo quick test test-exhaustive test-floor soak lint bench gpu-check browser
 
 demo: .venv/dev
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m harness.torchrun --nproc_per_node=2 -m examples.demo results/demo
 
-test: .venv/dev
+test: .venv/dev browser
 	$(COVERAGE) erase
 	$(COVERAGE) run -m pytest -q
 	$(COVERAGE) combine -q
@@ -68,6 +68,10 @@ gpu-check:
 	.venv-gpu/bin/pip install -q "setuptools>=70.1" pytest torchao
 	.venv-gpu/bin/pip install -q --no-build-isolation -e .
 	.venv-gpu/bin/python -m benchmarks.gpu_check
+
+# For the tests of the results page, which are skipped where it cannot be installed.
+browser:
+	-command -v chromium >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null
 
 .venv/dev: setup.cfg
 	$(PYTHON) -m venv .venv

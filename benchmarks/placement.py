@@ -154,9 +154,9 @@ def main():
     options, ranks = parser.parse_args(), Ranks()
     for family in options.families:
         with tempfile.TemporaryDirectory() as folder:
-            pipe = build(family, CONFIGS[family]).to(torch.bfloat16)
-            pipe.save_pretrained(folder)
-            models = [model for model in pipe.to(torch.float32).components.values() if hasattr(model, "parameters")]
+            build(family, CONFIGS[family]).to(torch.bfloat16).save_pretrained(folder)
+            pipe = diffusers.DiffusionPipeline.from_pretrained(folder, torch_dtype=torch.float32, **absent(family))
+            models = [model for model in pipe.components.values() if isinstance(model, torch.nn.Module)]
             weights = sum(weight.nbytes for model in models for weight in model.parameters())
             saved.update("placement", measure_memory(ranks, family, folder, weights, call(family, pipe)))
             if family == "flux" and options.rounds:

@@ -19,6 +19,7 @@ _TRANSFERS: dict[Exchange, int] = {"packed": 2, "overlapped": 4 * MOST_ROUNDS + 
 _COST_OF_LANES = 1.05  # Smaller kernels are less efficient, and partial results have to be merged.
 _LIKE_THE_FASTEST = 0.9  # Cards within a tenth of each other count as equal, so that noise changes no share.
 _STEPS_OF_SPEED = 12
+_SECONDS_TO_CHECK_A_VAE = 0.01  # for which the ranks compare its weights and its input
 
 
 class Link(NamedTuple):
@@ -86,6 +87,12 @@ def pace(speeds: Sequence[float], shares: Sequence[int]) -> float:
 def is_worth_sending(width: int, link: Link | None, speeds: Sequence[float]) -> bool:
     """Whether a token's projection, in two bytes a number, arrives sooner than a card would compute it again."""
     return link is None or 2 * width / link.bandwidth < 2 * width**2 / max(speeds)
+
+
+def dividing_a_vae_pays(weights: int, latent_pixels: float, link: Link, speeds: Sequence[float]) -> bool:
+    """In the proportions of FLUX's decoder: 13 operations a weight and 3 KB sent for each pixel, in 100 transfers."""
+    saved = 13 * weights * latent_pixels / min(speeds) * (1 - 1 / len(speeds))
+    return saved > 100 * link.latency + 3000 * latent_pixels / link.bandwidth + _SECONDS_TO_CHECK_A_VAE
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,9 @@ def commit_of(source: str) -> str | None:
         return None
     if looks_like_hub_id(source) and (commit := _resolve(source)):
         return commit
+    where = "" if os.path.isabs(source) else f" in {os.getcwd()}"
     raise UsageError(
-        f"{source} is no file or folder, and no model of that name can be reached on the hub. "
+        f"{source} is no file or folder{where}, and no model of that name can be reached on the hub. "
         "Check its spelling or, for a private one, run `hf auth login`."
     )
 

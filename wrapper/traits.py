@@ -31,6 +31,13 @@ TAKING_ONE_PICTURE = (
 # For a pipeline that has no place for a part of some checkpoints: the module and name of ours that has.
 FULLER_PIPELINES = {"WanVideoToVideoPipeline": ("wan.video_to_video", "WanExpertsVideoToVideoPipeline")}
 
+# With `output_type="pt"`, these give what "np" would, with the channels before the rows.
+_GIVING_TENSORS = ("Chroma", "CogVideoX", "Flux", "Mochi", "QwenImage", "StableDiffusionXL", "Wan", "ZImage")
+
+
+def gives_tensors(pipeline: str) -> bool:
+    return pipeline.startswith(_GIVING_TENSORS) and "Layered" not in pipeline
+
 
 def frame_rate_of(denoiser: str, config: Mapping[str, Any]) -> int | None:
     """For the name of a denoiser's class, and its configuration."""

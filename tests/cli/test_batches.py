@@ -38,6 +38,12 @@ def commands_on(page):
     ]
 
 
+def _command_in(folder, *words):
+    with pytest.MonkeyPatch.context() as patches:
+        patches.chdir(folder)
+        return command(*words)
+
+
 def test_each_row_has_its_settings_and_the_pages_command_makes_it_again(ranks, saved, inputs, tmp_path):
     (tmp_path / "sheet.csv").write_text(
         "id,prompt,Height,steps,guidance scale,image,strength,lora,lora_scale,prompt_2\n"
@@ -54,10 +60,23 @@ def test_each_row_has_its_settings_and_the_pages_command_makes_it_again(ranks, s
     assert [path.name.rpartition("-")[0] for path in results] == ["a_b", "edit", "plain", "styled", "tall"]
     assert len({pixels(path).tobytes() for path in results}) == 5 and pixels(results[4]).shape == (96, 48, 3)
     assert "<b>" not in page.read_text()
-    for result, again in zip(results, commands_on(page), strict=True):
+    in_the_sheets_order = [results[place] for place in (0, 4, 3, 1, 2)]
+    for result, again in zip(in_the_sheets_order, commands_on(page), strict=True):
         (path,), _ = generate(ranks, 1, tmp_path / result.stem, *again)
         assert path.stem[-16:] == result.stem[-16:] and np.abs(pixels(path).astype(int) - pixels(result)).max() <= 1
     assert "0 to make, and 5 already" in generate(ranks, 2, tmp_path / "out", *words)[1][0]
+
+
+def test_the_command_of_a_batched_result_with_relative_paths_runs_in_another_folder(ranks, saved, inputs, tmp_path):
+    (tmp_path / "model").symlink_to(saved("flux")[1])
+    words = [*saved("flux"), "--model", "model", "--lora", "lora.safetensors", "--prompt", "a cat", "--ring_degree", 2]
+    words += ["--num_images_per_prompt", 2, "--batch_size", 2, "--output_directory", "out"]
+    assert [status for status, _ in ranks.run_uninitialised(2, _command_in, tmp_path, *words)] == [0, 0]
+    (again,), _ = generate(ranks, 1, tmp_path / "again", *commands_on(tmp_path / "out/index.html")[1])
+    assert np.abs(pixels(again).astype(int) - pixels(results_in(tmp_path / "out")[1])).max() <= 1
+    assert str(tmp_path).encode() not in results_in(tmp_path / "out")[1].read_bytes()
+    ((_, screen),) = ranks.run_uninitialised(1, _command_in, tmp_path / "out", *words[:-4], "--model", "a/b")
+    assert f"no file or folder in {tmp_path / 'out'}" in screen
 
 
 def parsed(*words):
@@ -239,13 +258,7 @@ def test_running_out_of_memory_names_the_flags_in_order(ranks, saved, tmp_path):
     line = [*saved("flux"), "--prompt", "a", "--output_directory", tmp_path, "--batch_size", 2, "--ring_degree", 2]
     for status, screen in ranks.run_uninitialised(2, _with_no_room, "run", *line):
         flags = re.findall(r"--\w+", screen.partition("Out of memory")[2])
-        assert flags == [
-            "--batch_size",
-            "--dtype",
-            "--shard_dit",
-            "--enable_model_cpu_offload",
-            "--enable_group_cpu_offload",
-        ]
+        assert flags == ["--batch_size", "--dtype", "--memory_limit"]
         assert status == 1 and "\ndit-wrapper: Out of memory" in screen
 
 

@@ -79,7 +79,7 @@ def test_a_prompt_file_gives_the_stock_results_in_any_layout_and_resumes(ranks, 
 
     results, screens = generate(ranks, 4, tmp_path / "four", *words, "--data_parallel_degree", 2)
     assert_same(results, alone)
-    assert "Layout: Ulysses 2 x data 2\n" in screens[0] and "5.0/5" in screens[0]
+    assert "Layout: Ulysses 2 x data 2\n" in screens[0] and "5/5 results [" in screens[0]
     assert not any("%|" in screen or "Layout" in screen for screen in screens[1:])
     assert list(json.loads((tmp_path / "four/timings.json").read_text())["seconds"]).count(results[3].stem) == 1
 
@@ -214,7 +214,9 @@ def test_mistakes_that_need_the_model(ranks, saved, inputs, words, expected, tmp
 def test_verify_passes_and_shows_both_results(ranks, saved, name, dtype, tmp_path):
     words = ["verify", *saved(name), "--prompt", "a cat", "--dtype", dtype, "--ring_degree", 2, "--shard_dit"]
     _, screens = generate(ranks, 2, tmp_path, *words, "--use_parallel_vae")
-    assert re.search(r"Distance: \d.*\nSpeed-up: \d.*\nPeak memory of a rank: \d", screens[0])
+    assert re.search(
+        r"Distance: \d.*\nSpeed-up: \d.*\n.*text.*decoding.*\n  In parallel: .*\nPeak memory of a rank: \d", screens[0]
+    )
     assert pixels(*tmp_path.glob("verify.*")).shape[-3:] == (80, 3 * 48, 3)
 
 

@@ -12,8 +12,9 @@ from wrapper.memory.blocks import blocks_of
 from wrapper.memory.choice import RESERVE, Machine, ModelSize, choose, least_peak, read_limit
 
 MB, GB = 10**6, 10**9
+BLOCKS, MODULATION = (680 * MB,) * 19 + (283 * MB,) * 38, (226 * MB,) * 19 + (57 * MB,) * 38
 FLUX = {
-    "transformer": ModelSize("expert", 23_800 * MB, (680 * MB,) * 19 + (283 * MB,) * 38, 126 * MB, 6_450 * MB, GB // 2),
+    "transformer": ModelSize("expert", 23_800 * MB, BLOCKS, 126 * MB, MODULATION, GB // 2),
     "text_encoder": ModelSize("encoder", 9_527 * MB, (263 * MB,) + (386 * MB,) * 24, activations=50 * MB),
     "vae": ModelSize("other", 168 * MB, (68 * MB, 100 * MB), activations=3 * GB, divided_activations=3 * GB // 2),
 }
@@ -32,7 +33,7 @@ def test_it_takes_the_fastest_that_fits(gigabytes, link, kind):
 def test_streamed_blocks_lie_evenly_among_those_that_are_kept():
     placement = choose(FLUX, Machine(16 * GB, **PCIE))
     streamed = set(range(57)) - placement.kept["transformer"]
-    assert len(streamed) == placement.streamed_blocks > 20 and 0 not in streamed
+    assert len(streamed) == placement.streamed_blocks > 15 and placement.divides_rows and 0 not in streamed
     assert not any({index + 1} <= streamed for index in streamed)
     assert 16 * GB - placement.peak < 680 * MB / (1 - RESERVE)
 
@@ -52,7 +53,9 @@ def test_drawn_models_stay_within_the_limit_and_more_room_is_never_slower(seed):
 
     def model(role):
         blocks, fixed = (draw.randint(1, 99) * MB,) * draw.randint(0, 30), draw.randint(0, 99) * MB
-        return ModelSize(role, sum(blocks) + fixed, blocks, fixed, sum(blocks) // 3, draw.randint(0, 500) * MB)
+        return ModelSize(
+            role, sum(blocks) + fixed, blocks, fixed, tuple(size // 3 for size in blocks), draw.randint(0, 500) * MB
+        )
 
     roles = ["expert", *draw.choices(["expert", "companion", "encoder", "other"], k=draw.randint(0, 4))]
     models = {str(index): model(role) for index, role in enumerate(roles)}

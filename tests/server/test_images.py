@@ -18,6 +18,7 @@ from tests.cli.test_commands import generate
 from tests.server.running import FAULTS, FOREVER, SIZE, as_file, is_same, without_paths
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
+from wrapper.results.stages import STAGES
 
 CALL = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_length": 8}
 
@@ -35,6 +36,18 @@ def test_health_answers_while_it_loads_and_the_start_is_quiet(server, flux):
     assert [model.id for model in server.client.models.list()] == ["flux", "a", "b"]
     assert server.client.models.retrieve("flux").id == "flux"
     assert server.send("/v1/models/other")[0] == server.send("/v1/nothing")[0] == 404
+
+
+def test_the_stages_are_in_a_header_and_in_the_metrics(server):
+    before = (
+        server.metric('dit_wrapper_stage_seconds_count{stage="decoding"}')
+        if "decoding" in server.send("/metrics")[2]
+        else 0
+    )
+    timing = server.send("/v1/images/generations", {"prompt": "a cat"})[1]["Server-Timing"]
+    stages = dict(item.split(";dur=") for item in timing.split(", "))
+    assert tuple(stages) == STAGES and float(stages["denoising"]) > 0
+    assert server.metric('dit_wrapper_stage_seconds_count{stage="decoding"}') == before + 1
 
 
 def test_a_result_and_its_record_are_those_of_generate(server, ranks, flux, tmp_path):

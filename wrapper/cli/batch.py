@@ -40,7 +40,9 @@ class Batch:
 
     batch_size: int = _speed(1, "prompts in one call, each with its own noise", limit=Range(int, 1, 1024))
     num_iterations: int = _speed(1, "how often to make and time each result", limit=COUNT)
-    warmup_calls: int = _speed(0, "untimed calls before the first", limit=NATURAL)
+    warmup_calls: int | None = _speed(
+        None, "untimed calls before the first (a server makes a short one)", limit=NATURAL
+    )
 
     def __post_init__(self) -> None:
         if self.task and (takes_image := self.task.startswith("i")) != bool(self.input_images):

@@ -39,6 +39,7 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
         if making is not None:
             making.leave_unfinished()
         raise
-    if making is not None:
-        making.write_timings()
+    summary = making and making.write_timings()
     say(f"The results are in {folder.path.resolve()}, and its {write_page(folder).name} shows them.")
+    if summary:
+        say(summary)

@@ -1,6 +1,7 @@
 """Keeping the engine's replicas busy with a run's requests, while other commands may work in the same folder."""
 
 import json
+import os
 import statistics
 import threading
 import time
@@ -16,6 +17,7 @@ from ..errors import RankTimeoutError, UsageError
 from ..results.folder import Folder, claiming, key
 from ..results.page import write_page
 from ..results.result import Result, encode
+from ..results.stages import Stages, in_words, medians
 from ..screen import say
 from .batch import Batch
 from .progress import Bar
@@ -38,29 +40,39 @@ class Making:
         self._taken: list[int] = []  # by another command
         self._dealing = threading.Lock()  # Calls start in the order of their requests.
         self._timings: dict[str, Sequence[float]] = {}  # the seconds of each call, by the result's name
+        self._stages: dict[str, Stages] = {}
+        self._places: dict[str, int] = {}
+        self._began_at = time.time()
 
     def run(self, places: list[int], threads: Executor) -> None:
         """What another command is making is left to it, unless it has died by the end."""
         deadline = None
         with closing(Bar(len(places))) as self._bar, self._engine.advising(self._batch.batch_size):
-            self._engine.warm_up(self._requests[places[0]], self._batch.warmup_calls)
+            self._engine.warm_up(self._requests[places[0]], self._batch.warmup_calls or 0)
             while places := self._make_free(places, threads):
                 deadline = deadline or time.monotonic() + self._engine.config.timeout
                 if time.monotonic() > deadline:
                     return say(f"Note: Another command is still at work on {len(places):,} of the results.")
                 time.sleep(0.2)
 
-    def write_timings(self) -> None:
-        if self._timings:
-            median = statistics.median(seconds for items in self._timings.values() for seconds in items)
-            summary = {"median_seconds": median, "seconds": dict(sorted(self._timings.items())), **self._engine.context}
-            path = self._folder.write_new("timings", json.dumps(summary, indent=1).encode(), ".json")
-            say(f"Made {len(self._timings):,}. The median call took {median:.2f} s; {path} has them all.")
+    def write_timings(self) -> str:
+        """Returns a line that sums them up. The page learns from this file which run has made what, and where."""
+        if not (names := sorted(self._timings, key=self._places.__getitem__)):
+            return "Another command has made them all."
+        median = statistics.median(seconds for name in names for seconds in self._timings[name])
+        stages = medians(self._stages[name] for name in names)
+        summary = {
+            **{"median_seconds": median, "seconds": {name: self._timings[name] for name in names}},
+            **{"median_stages": stages, "stages": {name: self._stages[name] for name in names}},
+            **{"began_at": self._began_at, "working_directory": os.getcwd(), **self._engine.context},
+        }
+        path = self._folder.write_new("timings", json.dumps(summary, indent=1).encode(), ".json")
+        return f"Made {len(names):,}. The median call took {median:.2f} s ({in_words(stages)}); {path} has them all."
 
     def leave_unfinished(self) -> None:
         with suppress(UsageError):  # The disk may be what has failed.
             if self._timings:
-                self.write_timings()
+                say(self.write_timings())
                 write_page(self._folder)
 
     def _make_free(self, places: list[int], threads: Executor) -> list[int]:
@@ -89,7 +101,7 @@ class Making:
                 results = task.future.result()
                 each = len(results) // len(places)
                 for number, place in enumerate(places):
-                    self._save(place, results[number * each : (number + 1) * each])
+                    self._save(place, results[number * each : (number + 1) * each], self._engine.stages_of(task))
                 self._bar.after_results(places[0], len(places))
 
     def _next_call(self, claims: ExitStack) -> list[int]:
@@ -119,11 +131,13 @@ class Making:
         )
         return len(places) < self._batch.batch_size and is_alike and not first.settings.inputs
 
-    def _save(self, place: int, results: Sequence[Result]) -> None:
+    def _save(self, place: int, results: Sequence[Result], stages: Stages) -> None:
         """The first of a request's results marks it as finished, so it is written last."""
         stem, record = self._stem(place), self._engine.record(self._requests[place])
+        start = time.perf_counter()
         for number, result in reversed(list(enumerate(results))):
             self._folder.write_new(f"{stem}.{number + 1}" if number else stem, *encode(result, record))
+        self._places[stem], self._stages[stem] = place, {**stages, "file": time.perf_counter() - start}
         self._timings[stem] = results[0].seconds
 
     def _stem(self, place: int) -> str:

@@ -19,7 +19,7 @@ from ..server.config import ServerConfig
 from . import flags, xdit
 from .batch import Batch
 
-_FOR_BATCHES = ("batch_size", "num_iterations", "warmup_calls")
+_FOR_BATCHES = ("batch_size", "num_iterations")
 
 
 class EachInput(NamedTuple):
@@ -142,7 +142,7 @@ def _idle_flags(command: str, config: EngineConfig, settings: Settings, batch: B
     if command != "serve":
         yield from dict.fromkeys(declarations_of(ServerConfig), "without `serve`").items()
     if command in ("serve", "verify"):
-        yield from dict.fromkeys(_FOR_BATCHES, f"in `{command}`").items()
+        yield from dict.fromkeys((*_FOR_BATCHES, *["warmup_calls"] * (command == "verify")), f"in `{command}`").items()
     elif config.cache or any(name.endswith("_per_prompt") for name in settings.pipeline_arguments or ()):
         yield "batch_size", "with a cache, or with several results from one call, which a batch would change"
     elif settings.inputs:

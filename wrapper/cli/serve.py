@@ -37,9 +37,8 @@ def run(options: Options) -> int:
             f"Others can reach --host {server.host}. Give --api_key or set {API_KEY_VARIABLE}, or say --no_api_key."
         )
     flags = Request("", next(iter(batch.negative_prompt), None), 0, options.settings)
-    asyncio.run(
-        serve(Service(server, options.config, flags, batch.seed, options.notices), Path(batch.output_directory))
-    )
+    service = Service(server, options.config, flags, batch.seed, batch.warmup_calls, options.notices)
+    asyncio.run(serve(service, Path(batch.output_directory)))
     return 0
 
 

@@ -5,6 +5,7 @@ from ..engine.starting import start_engine
 from ..errors import UsageError
 from ..results.folder import Folder
 from ..results.result import encode
+from ..results.stages import in_words
 from ..screen import say
 from .options import Options
 
@@ -27,6 +28,7 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
             f"Distance: {found.distance:.1e} (relative L2; {dtype} explains up to {allowed:.1e})\n"
             f"Speed-up: {alone.seconds / divided.seconds:.2f} "
             f"({alone.seconds:.2f} s on one rank, {divided.seconds:.2f} s in parallel)\n"
+            f"  On one rank: {in_words(alone.stages)}\n  In parallel: {in_words(divided.stages)}\n"
             f"Peak memory of a rank: {alone.peak_bytes / 1e9:.2f} GB alone, "
             f"{divided.peak_bytes / 1e9:.2f} GB in parallel"
         )

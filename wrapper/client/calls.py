@@ -82,9 +82,10 @@ def load(
     from ..memory.loading import load_pipeline
     from ..memory.placement import placing_of
     from ..memory.stock import hide_progress_bars
+    from ..memory.vae import divide_vae_in_calls
     from ..runtime.adapter import check_is_pipeline, denoisers_of, models_of
 
-    hide_progress_bars(keep_loading=worker.world.rank == 0)
+    hide_progress_bars(keep_downloads=worker.world.rank == 0)
     if callable(source):
         check_is_pipeline(pipe := source())
     else:
@@ -93,6 +94,8 @@ def load(
     hide_progress_bars(pipe)
     mesh = current_mesh()
     worker.subject = parallelize(pipe) if mesh.size > 1 else pipe
+    if mesh.size > 1:
+        divide_vae_in_calls(pipe, where_it_pays=True)
     if not denoisers_of(pipe):
         pipe.to(worker.world.device)
     elif placing_of(pipe) is None:

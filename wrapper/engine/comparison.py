@@ -16,10 +16,14 @@ from torch import Tensor, nn
 from ..distributed.groups import gather_from_all_replicas
 from ..pool.worker import Worker
 from ..results.result import Result
+from ..results.stages import Stages
 from ..runtime.adapter import denoisers_of
 from ..wrapping.repeating import only_once
 from .calls import Call
+from .pixels import pixels_of
 from .runner import Runner, Text
+from .stopwatch import Stopwatch
+from .text_cache import TextCache
 
 _NUDGED_AT_ONCE = 1 << 20  # numbers. They pass through fp32, for which a whole output may not have room.
 
@@ -27,6 +31,7 @@ _NUDGED_AT_ONCE = 1 << 20  # numbers. They pass through fp32, for which a whole 
 class Cost(NamedTuple):
     seconds: float
     peak_bytes: float  # of the GPU's memory or, with none, of the process's
+    stages: Stages  # on the first rank
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,12 @@ def compare(call: Call, texts: Sequence[Text], worker: Worker) -> Comparison:
     runner.divide()
     divided, cost = _measure(runner, call, texts, warm_up=True)
 
-    own_figures = (_distance(divided, alone), _distance(rounded, alone), *cost)
-    distance, rounding, *worst_cost = np.max(gather_from_all_replicas(own_figures), 0)
+    own_figures = (_distance(divided, alone), _distance(rounded, alone), cost.seconds, cost.peak_bytes)
+    distance, rounding, seconds, peak_bytes = np.max(gather_from_all_replicas(own_figures), 0)
     difference = np.abs(divided - alone)[0]
     panels = np.concatenate([alone[0], divided[0], difference / max(difference.max(), 1 / 255)], -2)
-    return Comparison(distance, rounding, alone_cost, Cost(*worst_cost), Result(panels, call.fps).as_bytes())
+    worst_cost = Cost(seconds, peak_bytes, cost.stages)
+    return Comparison(distance, rounding, alone_cost, worst_cost, Result(panels, call.fps).as_bytes())
 
 
 @contextmanager
@@ -78,20 +84,23 @@ def _rounding_differently(pipe: DiffusionPipeline, device: torch.device) -> Iter
 
 
 def _measure(runner: Runner, call: Call, texts: Sequence[Text], warm_up: bool) -> tuple[np.ndarray, Cost]:
-    def make() -> tuple[np.ndarray, float]:
-        began = time.perf_counter()
-        results = runner.run(*runner.prepare(call, texts), call, texts[0])
-        return np.stack([result.pixels for result in results]), time.perf_counter() - began
+    def make() -> tuple[np.ndarray, float, Stages]:
+        began, stopwatch, runner.texts = time.perf_counter(), Stopwatch(runner.world.device), TextCache()
+        with stopwatch.during("inputs"):
+            pipe, arguments = runner.prepare(call, texts)
+        pixels = pixels_of(runner.run(pipe, arguments, texts[0], stopwatch)).cpu().float().numpy()
+        return pixels, time.perf_counter() - began, stopwatch.stop()
 
     if warm_up:
         make()
     if runner.world.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        pixels, seconds = make()
-        return pixels, Cost(seconds, torch.cuda.max_memory_allocated())
+        pixels, seconds, stages = make()
+        return pixels, Cost(seconds, torch.cuda.max_memory_allocated(), stages)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    pixels, seconds = make()
-    return pixels, Cost(seconds, 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]))
+    pixels, seconds, stages = make()
+    kilobytes = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+    return pixels, Cost(seconds, 1024 * kilobytes, stages)
 
 
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:

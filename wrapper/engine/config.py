@@ -64,7 +64,7 @@ class EngineConfig:
     memory_limit: str | None = _memory(
         None, "what a rank may take of its card, such as 20GB (what is free)", read=_size, metavar="SIZE"
     )
-    use_parallel_vae: bool = _memory(False, "divide the VAE's work")
+    use_parallel_vae: bool = _memory(False, "divide the VAE's work always, and not only where that is faster")
     enable_tiling: bool = _memory(False, "of the VAE", is_decisive=True)
     enable_slicing: bool = _memory(False, "of the VAE")
     shard_dit: bool = _memory(False, "shard the denoisers and text encoders", also=("shard_t5_encoder",))
@@ -95,6 +95,7 @@ class EngineConfig:
     verbose: bool = declaring("the screen")(False, "show other libraries' warnings, and the traceback of any error")
     # By the names of a request's settings, in place of the model's. They hold where the pipeline can use them.
     own_defaults: Mapping[str, Any] = field(default_factory=dict)
+    expects_any_size: bool = False  # as a server does. Blocks are then compiled for all sizes at once.
 
     def __post_init__(self) -> None:
         _ = self.source, self.cache, self.degrees  # For their errors.

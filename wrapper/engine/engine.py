@@ -156,10 +156,18 @@ class Engine:
         """A call that has begun stops after its present step."""
         self._pool.cancel(task)
 
+    def stages_of(self, task: Task) -> dict[str, float]:
+        """Of one that has ended well, up to the arrival of its pixels."""
+        result = task.future.result()[0]
+        transfer = max(0, task.ended_at - task.begun_at - sum(result.seconds))
+        return {"waiting": task.begun_at - task.made_at, **result.stages, "transfer": transfer}
+
     def warm_up(self, request: Request, calls: int) -> None:
-        """On every replica."""
+        """On every replica, and again after each restart."""
         if calls:
-            self._pool.run_on_all(partial(on_ranks.warm_up, *self._for_ranks([request]), calls))
+            task = Task(message_for(partial(on_ranks.warm_up, *self._for_ranks([request]), calls)), is_for_all=True)
+            self._pool.submit(task).future.result()
+            self._pool.repeat_after_restarts(task)
 
     def compare(self, request: Request) -> comparison.Comparison:
         """One rank's result with the divided one. The model must have been loaded undivided."""

@@ -18,12 +18,12 @@ class Loras:
         self._pipe, self._lasting = pipe, lasting
         self._adapters: dict[str, str] = {}  # each LoRA's name, with the one that was used last at the end
         self._names = (f"lora_{number}" for number in itertools.count())
-        self._active: object = ((), ())
+        self.active: object = ((), ())
         for lora in lasting:
             self._load(lora, commits)
 
     def use(self, loras: tuple[str, ...], scales: tuple[float, ...], commits: Commits) -> None:
-        if (loras, scales) == self._active:
+        if (loras, scales) == self.active:
             return
         names = [self._load(lora, commits) for lora in loras]
         for lora in [lora for lora in self._adapters if lora not in (*loras, *self._lasting)][:-_MOST_IDLE]:
@@ -33,11 +33,11 @@ class Loras:
             self._pipe.set_adapters(names, list(scales) or None)
         else:
             self._pipe.disable_lora()
-        self._active = loras, scales
+        self.active = loras, scales
 
     def _load(self, lora: str, commits: Commits) -> str:
         if (name := self._adapters.pop(lora, None)) is None:
-            name, self._active = next(self._names), None
+            name, self.active = next(self._names), None
             expert, source = split_expert(lora)
             # diffusers loads into the first expert alone, unless it is told to load into the second alone.
             experts = [expert] if expert else [each for each in EXPERTS if getattr(self._pipe, each, None) is not None]

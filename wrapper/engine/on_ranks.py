@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..distributed.mesh import current_mesh
 from ..pool.worker import Worker
@@ -12,13 +11,17 @@ from ..runtime.watching import Step, watching_steps
 from ..screen import say, show_notes
 from .calls import Call
 from .config import EngineConfig
+from .pixels import results_of
 from .preparing import Checkpoint
 from .previews import is_due, preview
 from .runner import Runner, Text
+from .stopwatch import Stopwatch
+from .text_cache import TextCache
 
 
 def load(config: EngineConfig, checkpoint: Checkpoint, divide: bool, worker: Worker) -> None:
     show_notes()
+    say(f"Loading {config.source}")
     worker.subject = Runner(config, checkpoint, worker.world, sharded=divide and config.is_sharded)
     if divide:
         worker.subject.divide()
@@ -35,18 +38,23 @@ def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, work
     def show(step: Step) -> None:
         if is_due(step, previews) and not runner.moves_models:  # Moving the models would take longer than it gains.
             output = preview(pipe, arguments, step, "strength" in call.pipeline_defaults)
-            worker.tell(runner.results(output, call)[0].as_bytes())
+            worker.tell(results_of(output, pipe, call.fps)[0] if worker.world.should_save else None)
 
     seconds = []
-    for _ in range(iterations):
-        start = time.perf_counter()
-        pipe, arguments = runner.prepare(call, texts)
+    for iteration in range(iterations):
+        if iteration:  # Each is timed as a prompt's first call.
+            runner.texts = TextCache()
+        start, stopwatch = time.perf_counter(), Stopwatch(worker.world.device)
+        with stopwatch.during("inputs"):
+            pipe, arguments = runner.prepare(call, texts)
         with watching_steps(worker.after_step, show):
-            results = runner.run(pipe, arguments, call, texts[0])
+            output = runner.run(pipe, arguments, texts[0], stopwatch)
+        results = results_of(output, pipe, call.fps) if worker.world.should_save else []
+        del output  # It may be on the card.
         seconds.append(time.perf_counter() - start)
     grid = current_mesh().replica_grid
-    facts: dict[str, Any] = {"seconds": tuple(seconds), "shares": () if grid.is_even else grid.weights}
-    return [replace(result.as_bytes(), **facts) for result in results if worker.world.should_save]
+    shares, stages = () if grid.is_even else grid.weights, stopwatch.stop()
+    return [replace(result, seconds=tuple(seconds), stages=stages, shares=shares) for result in results]
 
 
 def warm_up(call: Call, texts: Sequence[Text], calls: int, worker: Worker) -> None:

@@ -18,7 +18,7 @@ from ..memory.fitting import Form, load_on_host, switch_on
 from ..memory.loading import load_pipeline
 from ..memory.mapped import map_single_file
 from ..memory.sharding import shard_weights
-from ..memory.vae import parallelize_vae
+from ..memory.vae import divide_vae_in_calls, parallelize_vae
 from ..runtime.adapter import models_of, stepping_models_of
 from ..sdxl.sdxl_xfuser import parallelize_unet
 from ..wrapping.fp8 import enable_fp8_transfers
@@ -119,6 +119,8 @@ def divide(pipe: DiffusionPipeline, config: EngineConfig) -> None:
         parallelize(pipe)
     if config.use_parallel_vae:
         parallelize_vae(pipe)
+    else:
+        divide_vae_in_calls(pipe, where_it_pays=True)
     if config.is_sharded:
         shard_weights(pipe, text_encoders=True)
     if config.use_fp8_comms:

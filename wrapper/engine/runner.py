@@ -1,24 +1,25 @@
 """A pipeline on this rank, set up as the configuration says, and called as each call does."""
 
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from diffusers import DiffusionPipeline
-from diffusers.modular_pipelines import PipelineState
 
 from ..distributed.mesh import current_mesh
 from ..distributed.world import World
 from ..errors import UsageError
+from ..inputs.contents import cache_folder
 from ..inputs.media import read_inputs
 from ..memory.choice import read_limit
 from ..memory.fitting import fit
 from ..memory.machine import limits_for
 from ..memory.stock import hide_progress_bars
-from ..results.result import Result
 from ..runtime.adapter import denoisers_of, guiders_of
+from ..runtime.hooks import Hook, attached
+from ..runtime.watching import current_watchers, watching_steps
 from ..screen import say
 from ..wrapping.call import mesh_of
 from ..wrapping.pipeline import take_over_calls
@@ -27,8 +28,9 @@ from .calls import Call
 from .config import EngineConfig
 from .loras import Loras
 from .pipeline_spec import defaults_of
-
-_PIXELS = ("images", "frames", "videos", "video")  # as pipelines name their results
+from .pixels import output_type_for, pixels_of
+from .stopwatch import Stopwatch
+from .text_cache import TextCache, text_sites
 
 
 class Text(NamedTuple):
@@ -42,8 +44,8 @@ class Text(NamedTuple):
 class Runner:
     def __init__(self, config: EngineConfig, checkpoint: preparing.Checkpoint, world: World, sharded: bool) -> None:
         """Loads the pipeline, with everything that does not depend on the layout."""
-        self.config, self.world = config, world
-        hide_progress_bars(keep_loading=world.rank == 0)
+        self.config, self.world, self.texts = config, world, TextCache()
+        hide_progress_bars(keep_downloads=world.rank == 0)
         mesh, self._demands = current_mesh(), checkpoint.demands
         limits = limits_for(mesh, read_limit(config.memory_limit or "auto")) if config.places_itself else [math.inf]
         self.pipe = preparing.load(config, checkpoint, sharded, min(limits))
@@ -61,8 +63,10 @@ class Runner:
 
     def compile(self) -> None:
         if self.config.use_torch_compile:
+            # torch's own place is among the temporary files, which a container or a reboot loses.
+            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
             for model in denoisers_of(self.pipe):
-                model.compile_repeated_blocks()
+                model.compile_repeated_blocks(dynamic=self.config.expects_any_size or None)
 
     def divide(self) -> None:
         self._is_divided = True
@@ -100,26 +104,32 @@ class Runner:
         given = {name: items if len(items) > 1 else items[0] for name, items in own.items() if items[0] is not None}
         size = (settings.width or 0, settings.height or 0) if settings.resize_input_images else None
         inputs = read_inputs(settings.inputs, size, settings.num_frames, call.has_alpha)
-        return pipe, {**arguments, **inputs, **given, "output_type": "np"}
+        return pipe, {**arguments, **inputs, **given, "output_type": output_type_for(pipe)}
 
-    def run(self, pipe: DiffusionPipeline, arguments: dict[str, Any], call: Call, first: Text) -> list[Result]:
-        """A pipeline may return several results for a single prompt."""
+    def run(self, pipe: DiffusionPipeline, arguments: dict[str, Any], first: Text, stopwatch: Stopwatch) -> Any:
+        """The pipeline's output, which may have several results for a single prompt."""
         torch.manual_seed(first.seed)  # A few pipelines draw from the global state even with a generator.
-        results = self.results(pipe(**arguments), call)
-        if not all(np.isfinite(result.pixels).all() for result in results):
+        with (
+            attached(self._hooks(pipe, arguments, stopwatch)),
+            watching_steps(*current_watchers.get(), stopwatch.after_step),
+        ):
+            output = pipe(**arguments)
+        if not pixels_of(output).isfinite().all():
             raise UsageError(f"The result for {first.prompt!r:.80} is not finite. Try a wider --dtype.")
-        return results
+        return output
 
-    def results(self, output: Any, call: Call) -> list[Result]:
-        values = output.values if isinstance(output, PipelineState) else output if isinstance(output, Mapping) else {}
-        name = next((name for name in _PIXELS if values.get(name) is not None), None)
-        pixels = np.asarray(output[0] if name is None else values[name])
-        pixels = pixels[None] if name == "video" and pixels.ndim == 4 else pixels
-        if (sound := next((values[name] for name in ("audio", "sound") if values.get(name) is not None), None)) is None:
-            return [Result(item, call.fps) for item in pixels]
-        sounds = torch.as_tensor(sound).float().cpu().reshape(len(pixels), -1, sound.shape[-1]).numpy()
-        sampling_rate = values.get("sampling_rate") or self._sampling_rate()
-        return [Result(item, call.fps, own, sampling_rate) for item, own in zip(pixels, sounds, strict=True)]
+    def _hooks(self, pipe: DiffusionPipeline, arguments: dict[str, Any], stopwatch: Stopwatch) -> Iterator[Hook]:
+        # A LoRA may reach the text encoders, and these arguments may scale it.
+        loras = self._loras.active, repr([value for name, value in arguments.items() if name.endswith("_kwargs")])
+        for place, (namespace, name, function) in enumerate(text_sites(pipe)):
+            yield (
+                namespace,
+                name,
+                stopwatch.timing("text", self.texts.remembering(function, (type(pipe).__name__, place, loras))),
+            )
+        for holder, name in ((getattr(pipe, "vae", None), "encode"), (pipe, "encode_image")):
+            if hasattr(type(holder), name):
+                yield vars(holder), name, stopwatch.timing("inputs", getattr(holder, name))
 
     def _set_up(self, pipe: DiffusionPipeline) -> None:
         hide_progress_bars(pipe)
@@ -139,9 +149,3 @@ class Runner:
             preparing.offload(pipe, self.config, self.world.device)
         self._last_used = pipe
         return pipe
-
-    def _sampling_rate(self) -> int:
-        parts = (getattr(self.pipe, name, None) for name in ("vocoder", "sound_tokenizer", "audio_vae"))
-        configs = [part.config for part in parts if part is not None]
-        names = ("output_sampling_rate", "sampling_rate", "sample_rate")
-        return next(config[name] for config in configs for name in names if name in config)

@@ -109,5 +109,8 @@ def _stamp(file: Path) -> list[int]:
 
 
 def _note_for(file: Path) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return cache / "dit-wrapper" / "digests" / hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
+    return cache_folder() / "digests" / hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "dit-wrapper")

@@ -65,12 +65,13 @@ class Placement:
             return "the ranks compute on the host's copy of the weights"
         in_turn = "the encoders, the VAE and any idle expert wait on the host"
         rows = "the modulation layers are divided among the ranks, " * self.divides_rows
+        streamed = f"{self.streamed_blocks} of {self.blocks} blocks are streamed from the host, "
         how = {
             "resident": "all weights are on the card",
             "in turn": in_turn,
             "rows": f"{rows}and {in_turn}",
             "shards": "the denoisers are sharded, and the encoders and the VAE wait on the host",
-            "streamed": f"{self.streamed_blocks} of {self.blocks} blocks are streamed from the host, {rows}and {in_turn}",
+            "streamed": f"{streamed}{rows}and {in_turn}",
         }
         return f"{how[self.kind]}{'; the VAE is divided' * self.divides_vae} (peak about {in_words(self.peak)})"
 

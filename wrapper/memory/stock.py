@@ -44,14 +44,12 @@ def named_class(model: str, pipeline_class: Any, revision: str | None) -> Any:
     return getattr(diffusers, str(read_index(model, revision)["_class_name"]), pipeline_class)
 
 
-def hide_progress_bars(pipe: DiffusionPipeline | ModularPipeline | None = None, keep_loading: bool = False) -> None:
+def hide_progress_bars(pipe: DiffusionPipeline | ModularPipeline | None = None, keep_downloads: bool = False) -> None:
     """Those of this pipeline, and of the libraries. Every rank would show its own."""
     transformers.utils.logging.disable_progress_bar()  # It turns the hub's off too.
-    if keep_loading:
-        diffusers.utils.logging.enable_progress_bar()
+    diffusers.utils.logging.disable_progress_bar()
+    if keep_downloads:  # They can take an hour.
         huggingface_hub.utils.enable_progress_bars()
-    else:
-        diffusers.utils.logging.disable_progress_bar()
     if isinstance(pipe, ModularPipeline):  # Its own method reaches only the outermost blocks.
         for block in looping_blocks(pipe):
             if isinstance(block, LoopSequentialPipelineBlocks):

@@ -20,6 +20,7 @@ from ..attention import kernels
 from ..attention.call import AttentionCall
 from ..compat import uncompiled
 from ..consistency.models import ModelState
+from ..costs import dividing_a_vae_pays
 from ..distributed.agreement import check_agreement
 from ..distributed.layout import Layout
 from ..distributed.mesh import current_mesh
@@ -81,25 +82,27 @@ def parallelize_vae(pipe: Pipeline) -> Pipeline:
     return add_feature(pipe, _ParallelVae()) if current_mesh().size > 1 else pipe
 
 
-def can_be_divided(vae: nn.Module) -> bool:
+def can_be_divided(vae: nn.Module | None) -> bool:
     try:
         return bool(_checked_halves(vae))
     except WrapperError:
         return False
 
 
-def divide_vae_in_calls(pipe: DiffusionPipeline) -> None:
+def divide_vae_in_calls(pipe: DiffusionPipeline, where_it_pays: bool = False) -> None:
     """For a user who has not asked for it, and may still call the VAE on one rank alone."""
-    if feature_of(pipe, _ParallelVae) is None:
-        add_feature(pipe, _ParallelVae(only_in_calls=True))
+    present = feature_of(pipe, _ParallelVae)
+    if (present is None or present.where_it_pays) and can_be_divided(getattr(pipe, "vae", None)):
+        add_feature(pipe, _ParallelVae(only_in_calls=True, where_it_pays=where_it_pays))
 
 
 @dataclass(frozen=True)
 class _ParallelVae(Feature):
     only_in_calls: bool = False
+    where_it_pays: bool = False  # or else always, as to save memory
 
     def __str__(self) -> str:
-        return "the parallel VAE"
+        return "the parallel VAE" + ", where it is faster" * self.where_it_pays
 
     def apply(self, pipe: DiffusionPipeline) -> None:
         if self.only_in_calls and not can_be_divided(pipe.vae):  # It has been replaced.
@@ -107,7 +110,7 @@ class _ParallelVae(Feature):
         for half, plan in _checked_halves(pipe.vae).items():
             forward = _DividedForward.on(half)
             forward.plan, forward.unit = plan, _rows_in_a_unit(uncompiled(pipe.vae), half)
-            forward.only_in_calls = self.only_in_calls
+            forward.feature = self
 
 
 def _checked_halves(vae: Any) -> dict[nn.Module, Plan]:
@@ -139,24 +142,24 @@ def _rows_in_a_unit(vae: ModelMixin, half: nn.Module) -> int:
 
 
 class _DividedForward(PlannedForward):
-    __slots__ = ("only_in_calls", "unit")
-    only_in_calls: bool
+    __slots__ = ("feature", "unit")
+    feature: _ParallelVae
     unit: int
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "unit": self.unit, "only_in_calls": self.only_in_calls}
+        return {**super().__getstate__(), "unit": self.unit, "feature": self.feature}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.unit, self.only_in_calls = state["unit"], state["only_in_calls"]
+        self.unit, self.feature = state["unit"], state["feature"]
 
     @torch.compiler.disable
     def __call__(self, sample: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         generation = current_generation.get()
         is_alone = generation is IN_CALLBACK or (
-            self.only_in_calls and (generation is None or generation.mesh.size == 1)
+            self.feature.only_in_calls and (generation is None or generation.mesh.size == 1)
         )
-        if self.is_removed or is_alone or torch.is_grad_enabled():
+        if self.is_removed or is_alone or torch.is_grad_enabled() or not self._is_worth_dividing(sample):
             with self.lock:
                 return self.__wrapped__(sample, *args, **kwargs)
         mesh, model = current_mesh(), self.model
@@ -181,6 +184,13 @@ class _DividedForward(PlannedForward):
                 sample = Patchify(context, self.unit)(sample)
             with binding.attached(model, layout):
                 return binding.gather_output(self.__wrapped__(sample, *args, **kwargs), layout)
+
+    def _is_worth_dividing(self, sample: Tensor) -> bool:
+        grid = current_mesh().replica_grid
+        if not self.feature.where_it_pays or grid.link is None:
+            return True
+        weights = sum(weight.numel() for weight in self.model.parameters())
+        return dividing_a_vae_pays(weights, sample.numel() / sample.shape[1] / self.unit**2, grid.link, grid.speeds)
 
 
 def _gather(band: Tensor, layout: Layout) -> Tensor:

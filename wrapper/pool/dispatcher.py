@@ -77,6 +77,10 @@ class Dispatcher:
         """The first rank's result. It is not repeated after a restart."""
         return self.submit(Task(message_for(function), is_for_all=True)).future.result()
 
+    def repeat_after_restarts(self, task: Task) -> None:
+        """One for all that has ended well."""
+        self._history.append(task.message)
+
     def submit(self, task: Task) -> Task:
         with self._lock:
             if self._is_closed:
@@ -183,6 +187,7 @@ class Dispatcher:
                 self._begin(task, range(ranks.count) if task.is_for_all else free[0], ranks)
 
     def _begin(self, task: Task, members: range, ranks: Ranks) -> None:
+        task.begun_at = time.monotonic()
         self._runs.append(_Run(task, members, set(members)))
         for rank in members:
             ranks.send(rank, Kind.TASK, task.message)
@@ -222,7 +227,7 @@ class Dispatcher:
         try:
             if run.failures:
                 raise error_from(run.failures)
-            result = wire.unpack(run.result)
+            result, run.task.ended_at = wire.unpack(run.result), time.monotonic()
         except Exception as error:
             name = type(error).__name__
             if not all(failure.is_in_step for failure in run.failures):

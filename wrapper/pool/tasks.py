@@ -1,5 +1,6 @@
 """A piece of work for a pool's ranks, and what can come of it."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
@@ -31,6 +32,9 @@ class Task:
     on_event: Callable[[Any], None] = lambda _: None
     future: Future[Any] = field(default_factory=Future)
     is_cancelled: bool = False
+    made_at: float = field(default_factory=time.monotonic)
+    begun_at: float = 0
+    ended_at: float = 0
 
 
 def message_for(function: Callable[[Any], object]) -> wire.Parts:

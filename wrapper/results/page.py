@@ -1,45 +1,35 @@
-"""The page beside the results: each with its prompt, and the command that makes it again."""
+"""The page beside the results, for choosing among them. `page.html` has its style and its script."""
 
 import json
 import os
 import shlex
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from html import escape
+from importlib.resources import files
 from pathlib import Path
+from string import Template
 from typing import Any
 from urllib.parse import quote
 
-import av
-
-from .folder import RESULT, Folder, write_whole
-from .records import flags_that_remake
-from .result import read_record
+from .folder import Folder, write_whole
+from .listing import Entry, Listing, newest_in
+from .records import NAMING_WEIGHTS, listed
 
 MOST_SHOWN = 5000
 _START = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="dit-wrapper">\n'
-_HEAD = """<meta name="viewport" content="width=device-width">
-<meta name="color-scheme" content="light dark">
-<title>Results</title>
-<style>
-body { font: 15px system-ui; margin: 1.5rem }
-main { display: grid; grid-template-columns: repeat(auto-fill, minmax(18rem, 1fr)); gap: 1.5rem }
-figure { margin: 0; overflow-wrap: anywhere }
-img, video { width: 100% }
-p, code { white-space: pre-wrap }
-code { user-select: all }
-</style>
-"""
 
 
 def write_page(folder: Folder) -> Path:
     """It takes the place of our last page, but never of someone else's."""
-    results = [entry for entry in os.scandir(folder.path) if RESULT.fullmatch(entry.name)]
-    newest = sorted(results, key=lambda entry: entry.stat().st_mtime)[-MOST_SHOWN:]
-    figures = [_figure(folder.path / name) for name in sorted(entry.name for entry in newest)]
-    heading = f"The newest {len(newest):,} of {len(results):,} results" if len(newest) < len(results) else "Results"
-    page = f"{_START}{_HEAD}<h1>{heading}</h1>\n<main>\n{''.join(figures)}</main>\n"
+    listing = newest_in(folder.path, MOST_SHOWN)
+    page = Template(files(__package__).joinpath("page.html").read_text()).substitute(
+        title=escape(folder.path.resolve().name),
+        notes="".join(f"<p>{escape(note)}</p>" for note in _notes(listing)),
+        groups="".join(_section(prompt, group) for prompt, group in _by_prompt(listing.entries).items()),
+    )
     path = next(path for path in folder.names("index", ".html") if not path.exists() or _is_ours(path))
-    write_whole(path, page.encode(errors="replace"))
+    write_whole(path, (_START + page).encode(errors="replace"))
     return path
 
 
@@ -53,19 +43,62 @@ def command_for(flags: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _figure(path: Path) -> str:
-    address, caption = escape(quote(path.name)), ""
-    if path.suffix == ".mp4":
-        shown = f'<video src="{address}" controls loop preload="metadata"></video>'
+def _notes(listing: Listing) -> Iterator[str]:
+    if listing.total > MOST_SHOWN:
+        yield f"These are the newest {MOST_SHOWN:,} of {listing.total:,} results."
+    if listing.damaged:
+        yield f"Left out as damaged: {', '.join(listing.damaged[:5])}{' and more' * (len(listing.damaged) > 5)}"
+
+
+def _by_prompt(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """Each prompt stands where the newest run has it. Its results with the same settings follow their seeds."""
+    groups: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    for entry in sorted(entries, key=lambda entry: (entry.order, entry.name)):
+        groups[str(entry.flags.get("prompt", "No record"))][json.dumps(_settings(entry), sort_keys=True)].append(entry)
+    return {
+        prompt: [entry for alike in group.values() for entry in sorted(alike, key=_seed)]
+        for prompt, group in groups.items()
+    }
+
+
+def _seed(entry: Entry) -> int:
+    return seed if isinstance(seed := entry.flags.get("seed"), int) else 0
+
+
+def _settings(entry: Entry) -> dict[str, str]:
+    """Each in short, for people."""
+    settings = {}
+    for name, value in entry.flags.items():
+        if name in (*NAMING_WEIGHTS, "input"):
+            settings[name] = ", ".join(map(os.path.basename, listed(value)))
+        elif name not in ("prompt", "seed"):
+            settings[name] = value if isinstance(value, str) else json.dumps(value)
+    return settings
+
+
+def _section(prompt: str, group: Sequence[Entry]) -> str:
+    each = [_settings(entry) for entry in group]
+    names = dict.fromkeys(name for settings in each for name in settings)
+    differing = [name for name in names if len({settings.get(name) for settings in each}) > 1]
+    figures = "".join(_figure(entry, prompt, own, differing) for entry, own in zip(group, each, strict=True))
+    return f'<section><h2 dir="auto">{escape(prompt)}</h2><div>\n{figures}</div></section>\n'
+
+
+def _figure(entry: Entry, prompt: str, settings: dict[str, str], differing: Sequence[str]) -> str:
+    address, (width, height) = escape(quote(os.fsencode(entry.name))), entry.size
+    differences = [f"{name} {settings.get(name, 'not set')}" for name in differing]
+    caption = ", ".join([f"seed {_seed(entry)}", *differences]) if entry.flags else entry.name
+    label, size = escape(f"{prompt[:120]} ({caption[:120]})"), f'width="{width}" height="{height}"'
+    if entry.name.endswith(".mp4"):  # The script gives it its file as it comes near: a browser has few players.
+        shown = f'<video {size} muted loop playsinline aria-label="{label}"></video>'
     else:
-        shown = f'<a href="{address}"><img src="{address}" loading="lazy" alt=""></a>'
-    with suppress(OSError, ValueError, KeyError, av.FFmpegError):  # An editor may have dropped the record.
-        flags = flags_that_remake(read_record(path))
-        caption = (
-            f"<p>{escape(flags['prompt'])}</p><details><summary>Seed {escape(str(flags['seed']))}</summary>"
-            f"<code>{escape(command_for(flags))}</code></details>"
-        )
-    return f"<figure>{shown}<figcaption><small>{escape(path.name)}</small>{caption}</figcaption></figure>\n"
+        shown = f'<img src="{address}" {size} loading="lazy" alt="{label}">'
+    details = "\n".join(f"{name}: {value}" for name, value in {"file": entry.name, **settings}.items())
+    command = f"<button>Copy command</button><code>{escape(command_for(entry.flags))}</code>" if entry.flags else ""
+    return (
+        f'<figure data-details="{escape(details)}"><a href="{address}">{shown}</a>'
+        f"<figcaption><span>{escape(caption)}</span>{command}</figcaption></figure>\n"
+    )
 
 
 def _is_ours(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import io
 import json
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import av
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
+from .stages import Stages
 from .videos import USUAL_FPS, encode_mp4
 
 _EXIF_START = b"Exif\0\0"
@@ -26,6 +27,7 @@ class Result:
     sound: np.ndarray | None = None  # (channels, samples)
     sampling_rate: int = 0
     seconds: tuple[float, ...] = ()  # of the call that made it, each time that it was made
+    stages: Stages = field(default_factory=dict)  # of the last of those calls
     shares: tuple[int, ...] = ()  # of the ranks that made it, if they were unequal
 
     def as_bytes(self) -> "Result":
@@ -53,11 +55,17 @@ def encode(result: Result, record: dict[str, Any], kind: str = "png", quality: i
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    return json.loads(read_header(path)[1])
+
+
+def read_header(path: Path) -> tuple[tuple[int, int], str]:
+    """A result's width and height, and its comment."""
     if path.suffix == ".png":
-        with Image.open(path) as picture:
-            return json.loads(picture.info["Comment"])
+        with PngImagePlugin.PngImageFile(path) as picture:
+            return picture.size, picture.info.get("Comment", "")
     with path.open("rb") as opened, av.open(opened, "r", "mp4") as video:
-        return json.loads(video.metadata["comment"])
+        frames = video.streams.video[0].codec_context
+        return (frames.width, frames.height), video.metadata.get("comment", "")
 
 
 def _exif(description: str) -> bytes:

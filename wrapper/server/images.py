@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from ..engine import request as engine
 from ..results.result import Result
+from ..results.stages import Stages, as_server_timing
 from .fields import EditFields, ImageFields, read_fields
 from .refusals import Refusal
 from .requests import requests_for
@@ -43,6 +44,7 @@ class _Answer:
         self.service, self.request, self.kind, self.topic = service, request, kind, topic
         self.response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
         self.events: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+        self.stages: Stages = {}  # of the result that was finished last
 
     async def start(self) -> Response:
         return await first_of(self.response, self.service.admit(self._work))
@@ -61,7 +63,7 @@ class _Answer:
                 raise Refusal(499, "The client has left.", "cancelled")
             pictures = everything.result()
             if not fields.stream:
-                self.response.set_result(_whole_response(pictures, fields))
+                self.response.set_result(_whole_response(pictures, fields, self.stages))
         except Refusal as refusal:
             if not fields.stream:
                 raise
@@ -74,7 +76,8 @@ class _Answer:
 
     async def _make(self, fields: ImageFields, request: engine.Request) -> dict[str, Any]:
         async def described(result: Result, recorded: engine.Request | None) -> dict[str, Any]:
-            content = await self.service.encode(result, recorded, fields.output_format, fields.output_compression)
+            kind, quality = fields.output_format, fields.output_compression
+            content, self.stages = await self.service.encode(result, recorded, kind, quality)
             has_alpha = result.pixels.shape[-1] == 4 and fields.output_format != "jpeg"
             return {
                 "b64_json": base64.b64encode(content).decode(),
@@ -119,11 +122,12 @@ class _Answer:
             yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
 
 
-def _whole_response(pictures: list[dict[str, Any]], fields: ImageFields) -> Response:
+def _whole_response(pictures: list[dict[str, Any]], fields: ImageFields, stages: Stages) -> Response:
     def item(picture: dict[str, Any]) -> dict[str, Any]:
         if fields.response_format == "url":  # Nothing is kept that an address could point at.
             return {"url": f"data:image/{fields.output_format};base64,{picture['b64_json']}", "seed": picture["seed"]}
         return {name: picture[name] for name in ("b64_json", "seed")}
 
     shared = {name: pictures[0][name] for name in ("size", "output_format", "background")}
-    return JSONResponse({"created": int(time.time()), "data": [item(picture) for picture in pictures], **shared})
+    body = {"created": int(time.time()), "data": [item(picture) for picture in pictures], **shared}
+    return JSONResponse(body, headers=as_server_timing(stages))

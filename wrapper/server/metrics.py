@@ -6,9 +6,10 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..results.stages import STAGES, Stages
 from .service import Service
 
-_SECONDS = (0.1, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600)
+_SECONDS = (0.01, 0.03, 0.1, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600)
 
 
 def registry_for(service: Service) -> CollectorRegistry:
@@ -21,6 +22,13 @@ def registry_for(service: Service) -> CollectorRegistry:
     }
     for name, (meaning, read) in gauges.items():
         Gauge(f"dit_wrapper_{name}", meaning, registry=registry).set_function(read)
+    seconds = Histogram("dit_wrapper_stage_seconds", "Of each result", ("stage",), buckets=_SECONDS, registry=registry)
+
+    def note_stages(stages: Stages) -> None:
+        for stage in STAGES:
+            seconds.labels(stage).observe(stages.get(stage, 0))
+
+    service.note_stages = note_stages
     return registry
 
 

@@ -1,18 +1,24 @@
 """The server's state, and the engine as the event loop sees it. Importing this needs no torch."""
 
 import asyncio
+import io
 import logging
 import math
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from PIL import Image
+
 from ..engine.config import EngineConfig
 from ..engine.request import NUMBERS, Request
 from ..engine.starting import start_engine
 from ..errors import RankError, StateError, is_out_of_memory
+from ..inputs.files import Upload
 from ..results.result import Result, encode
+from ..results.stages import Stages
 from .config import ServerConfig
 from .public_names import PublicNames
 from .refusals import Refusal, invalid
@@ -22,6 +28,7 @@ if TYPE_CHECKING:
 
 _Value = TypeVar("_Value")
 _RETRY_SECONDS = 5
+_SHORT_CALL_STEPS = 2  # one for each of two experts
 _logger = logging.getLogger("wrapper")
 
 
@@ -34,14 +41,19 @@ class Service:
         engine_config: EngineConfig,
         flags: Request,
         seed: int | None,
+        warmup_calls: int | None,
         notices: Sequence[str],
     ) -> None:
         """`flags` is the request that the command's flags describe. With no `seed`, one is drawn for each request."""
         self.config, self.flags, self.seed, self._notices = config, flags, seed, notices
+        self._warmup_calls = warmup_calls
+        self.note_stages: Callable[[Stages], None] = lambda _: None
         numbers = {name: getattr(flags.settings, name) for name in NUMBERS}
         defaults = {**numbers, "negative_prompt": flags.negative_prompt}.items()
         self.engine_config = replace(
-            engine_config, own_defaults={name: item for name, item in defaults if item is not None}
+            engine_config,
+            own_defaults={name: item for name, item in defaults if item is not None},
+            expects_any_size=True,
         )
         self.names = PublicNames(engine_config, [*flags.settings.lora, *config.all_loras], flags.settings.inputs)
         self.has_loaded = self.is_draining = False
@@ -70,7 +82,24 @@ class Service:
         side = math.isqrt(self.config.max_pixels)
         frames = {"num_frames": self.config.max_frames} if engine.spec.makes_video else {}
         engine.load(self.flags.settings, loras, largest={"height": side, "width": side, **frames})
+        self._warm_up()
         self.has_loaded = True
+
+    def _warm_up(self) -> None:
+        """The first call chooses kernels, compiles, and brings the weights to the cards."""
+        settings, spec = self.flags.settings, self.engine.spec
+        if self._warmup_calls is None:
+            settings = replace(settings, num_inference_steps=_SHORT_CALL_STEPS)
+        if "image" in spec.defaults(()) and "image" not in settings.inputs:  # It may make nothing without one.
+            Image.new("RGB", (settings.width or 512, settings.height or 512), "grey").save(file := io.BytesIO(), "png")
+            settings = replace(settings, inputs={**settings.inputs, "image": (Upload.of(file.getvalue(), ".png"),)})
+        try:
+            calls = 1 if self._warmup_calls is None else self._warmup_calls
+            self.engine.warm_up(self.flags._replace(prompt="a picture", settings=settings), calls)
+        except StateError:  # The server is ending.
+            raise
+        except Exception as error:
+            _logger.warning("The warm-up has failed, so the first request will be slower: %s", error)
 
     async def keep_trying(self) -> None:
         """After a restart has failed, the engine waits for a task. An unhealthy server would be sent none."""
@@ -103,20 +132,27 @@ class Service:
 
         task = self.engine.submit([request], hand_over, previews)
         try:
-            return (await asyncio.wrap_future(task.future))[0]
+            return replace((await asyncio.wrap_future(task.future))[0], stages=self.engine.stages_of(task))
         except Exception as error:
             raise self._refusal_for(error) from None
         finally:
             self.engine.cancel(task)
 
-    async def encode(self, result: Result, request: Request | None, kind: str = "png", quality: int = 100) -> bytes:
-        """With the request's record, if there is one. Here, and not on a rank, which can then begin the next result."""
+    async def encode(
+        self, result: Result, request: Request | None, kind: str = "png", quality: int = 100
+    ) -> tuple[bytes, Stages]:
+        """With the request's record, unless it is a preview. Here, so that the ranks can begin the next result."""
 
         def encoded() -> bytes:
             record = {} if request is None else self.names.in_record(self.engine.record(request))
             return encode(result, record, kind, quality)[0]
 
-        return await asyncio.to_thread(encoded)
+        start = time.perf_counter()
+        content = await asyncio.to_thread(encoded)
+        stages = {**result.stages, "file": time.perf_counter() - start}
+        if request is not None:
+            self.note_stages(stages)
+        return content, stages
 
     def _refusal_for(self, error: Exception) -> Refusal:
         if is_out_of_memory(error):

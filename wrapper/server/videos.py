@@ -12,6 +12,7 @@ from fastapi.responses import FileResponse
 from ..engine import request as engine
 from ..errors import UsageError
 from ..inputs.videos import as_shown, frames_of
+from ..results.stages import as_server_timing
 from .fields import VideoFields, read_fields
 from .refusals import Refusal, invalid, unexpected
 from .requests import requests_for
@@ -71,7 +72,8 @@ def video_routes(service: Service, store: VideoStore) -> APIRouter:
             raise invalid(f"This video's status is {video['status']}, so it has no content.", "video_id")
         if variant == "video":
             store.note_fetched(video)
-            return FileResponse(store.path_of(video), media_type="video/mp4")
+            headers = as_server_timing(video["stages"]) if "stages" in video else None
+            return FileResponse(store.path_of(video), media_type="video/mp4", headers=headers)
         return Response(await asyncio.to_thread(_thumbnail, str(store.path_of(video))), media_type="image/webp")
 
     return router
@@ -92,7 +94,8 @@ async def _make(service: Service, request: engine.Request, video: Video, store: 
     try:
         result = await service.make(request, on_step)
         frames, height, width = result.pixels.shape[:3]
-        store.complete(video, await service.encode(result, request), f"{width}x{height}", frames / result.fps)
+        content, video["stages"] = await service.encode(result, request)
+        store.complete(video, content, f"{width}x{height}", frames / result.fps)
     except Exception as error:
         if not isinstance(error, Refusal):
             _logger.warning("A video has failed: %s", error)

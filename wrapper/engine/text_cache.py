@@ -1,0 +1,103 @@
+"""Encoding each distinct prompt once. The embeddings wait on the host, so a hit leaves the encoder where it is."""
+
+import functools
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from diffusers import DiffusionPipeline, ModularPipeline
+from torch import Tensor
+
+from ..compat import COMPILED_CALL, call_with_hooks, tree_flatten, tree_unflatten
+from ..runtime.adapter import is_text_encoder, models_of
+
+_MOST_BYTES = 256 << 20
+_MOST_ENTRIES = 1024
+# Many an `encode_prompt` takes the negative prompt as well, and calls one of the others for each text.
+_METHODS = re.compile(r"_?encode_prompt|_get_\w+_embeds")
+_PLAIN = (str, int, float, type(None), torch.dtype, torch.device)
+
+_Function = Callable[..., Any]
+
+
+class _OnHost(NamedTuple):
+    tensor: Tensor
+    device: torch.device  # where it was
+
+
+class _Entry(NamedTuple):
+    leaves: list[Any]
+    structure: Any
+    size: int
+
+
+def text_sites(pipe: DiffusionPipeline) -> Iterator[tuple[dict[str, Any], str, _Function]]:
+    """Each function that encodes text, with the namespace and the name under which a hook can take its place."""
+    if isinstance(pipe, ModularPipeline):  # Its blocks call the encoders directly.
+        for name, model in models_of(pipe).items():
+            if is_text_encoder(name):
+                yield vars(model), COMPILED_CALL, functools.partial(call_with_hooks, model)
+    else:
+        yield from ((vars(pipe), name, getattr(pipe, name)) for name in filter(_METHODS.fullmatch, dir(type(pipe))))
+
+
+class TextCache:
+    """The least recently used go first. All ranks of a replica make the same calls, so they have the same hits."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._size = 0
+
+    def remembering(self, function: _Function, context: Hashable) -> _Function:
+        """`context` must name the function, and all but its arguments that its result depends on."""
+
+        @functools.wraps(function)
+        def remembered(*args: Any, **kwargs: Any) -> Any:
+            if (key := _key_of(context, args, kwargs)) is None:
+                return function(*args, **kwargs)
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                leaves, structure, _ = self._entries[key]
+                copies = [item.tensor.to(item.device, copy=True) if type(item) is _OnHost else item for item in leaves]
+                return tree_unflatten(copies, structure)
+            random_state = _random_state()
+            result = function(*args, **kwargs)
+            if _random_state() == random_state:  # Some pipelines have a language model write the prompt.
+                self._keep(key, result)
+            return result
+
+        return remembered
+
+    def _keep(self, key: Hashable, result: object) -> None:
+        leaves, structure = tree_flatten(result)
+        size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+        if size > _MOST_BYTES or not all(type(leaf) is Tensor or isinstance(leaf, _PLAIN) for leaf in leaves):
+            return
+        kept = [
+            _OnHost(leaf.to("cpu", copy=True), leaf.device) if isinstance(leaf, Tensor) else leaf for leaf in leaves
+        ]
+        self._entries[key] = _Entry(kept, structure, size)
+        self._size += size
+        while self._size > _MOST_BYTES or len(self._entries) > _MOST_ENTRIES:
+            self._size -= self._entries.popitem(last=False)[1].size
+
+
+def _key_of(context: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    """None if an argument is more than text, settings or tokens, such as a picture or a generator."""
+    leaves, structure = tree_flatten((args, kwargs))
+    values: list[Hashable] = []
+    for leaf in leaves:
+        if isinstance(leaf, _PLAIN):
+            values.append(repr(leaf))
+        elif type(leaf) is Tensor and not leaf.is_floating_point():
+            values.append((leaf.shape, leaf.dtype, leaf.cpu().numpy().tobytes()))
+        else:
+            return None
+    return context, str(structure), tuple(values)
+
+
+def _random_state() -> list[bytes]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [state.numpy().tobytes() for state in states]

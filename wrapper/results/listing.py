@@ -1,0 +1,87 @@
+"""A folder's results, with what their files and their runs say of them."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+
+from .folder import RESULT
+from .records import NAMING_WEIGHTS, flags_that_remake
+from .result import read_header
+
+_TIMINGS = re.compile(r"timings(-\d+)?\.json")
+
+
+class _Origin(NamedTuple):
+    began_at: float  # of the run that made a result
+    place: int  # among that run's results
+    working_directory: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    size: tuple[int, int]  # its width and its height
+    flags: dict[str, Any]  # that make it again, from any folder. None are left if an editor has dropped the record.
+    order: tuple[float, int]  # The newest run comes first, with its results as they were asked for.
+
+
+class Listing(NamedTuple):
+    entries: list[Entry]
+    damaged: list[str]  # the names of files that cannot be read
+    total: int  # of all results, with those that are left out
+
+
+def newest_in(folder: Path, most: int) -> Listing:
+    times = {}
+    for file in filter(lambda file: RESULT.fullmatch(file.name), os.scandir(folder)):
+        with suppress(OSError):  # Someone may be sorting them out.
+            times[file.name] = file.stat().st_mtime
+    origins, entries, damaged = dict(_origins(folder)), [], []
+    for name in sorted(times, key=times.__getitem__)[-most:]:
+        origin = origins.get(name.partition(".")[0], _Origin(times[name], 0, ""))  # A run that is killed leaves none.
+        try:
+            size, comment = read_header(folder / name)
+        except (OSError, ValueError, SyntaxError, IndexError, av.FFmpegError):
+            damaged.append(name)
+            continue
+        flags: dict[str, Any] = {}
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            flags = _from_anywhere(flags_that_remake(json.loads(comment)), origin.working_directory)
+        entries.append(Entry(name, size, flags, (-origin.began_at, origin.place)))
+    return Listing(entries, damaged, len(times))
+
+
+def _origins(folder: Path) -> Iterator[tuple[str, _Origin]]:
+    """For each result's stem. A later run's come later."""
+    runs = []
+    for file in filter(lambda file: _TIMINGS.fullmatch(file.name), os.scandir(folder)):
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            run = json.loads(Path(file).read_bytes())
+            began_at = float(run.get("began_at", file.stat().st_mtime))
+            runs.append((began_at, str(run.get("working_directory", "")), list(run["seconds"].keys())))
+    for began_at, working_directory, stems in sorted(runs):
+        yield from ((stem, _Origin(began_at, place, working_directory)) for place, stem in enumerate(stems))
+
+
+def _from_anywhere(flags: dict[str, Any], working_directory: str) -> dict[str, Any]:
+    """A record has paths as they were typed, so that a picture which is shared says no more than that."""
+
+    def absolute(value: str, prefix: str) -> str:
+        found = re.fullmatch(f"({prefix})?(.+)", value, re.DOTALL)
+        path = found and os.path.abspath(os.path.join(working_directory, found[2]))
+        return (found[1] or "") + path if found and path and os.path.exists(path) else value
+
+    prefixes = dict.fromkeys(NAMING_WEIGHTS, "") | {"lora": "transformer(?:_2)?:", "input": "[^=]*="}
+    changed = {
+        name: [absolute(item, prefix) for item in value] if isinstance(value, list) else absolute(value, prefix)
+        for name, prefix in prefixes.items()
+        if (value := flags.get(name))
+    }
+    return flags | changed
