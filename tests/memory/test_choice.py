@@ -43,7 +43,7 @@ def test_the_vae_is_divided_only_if_it_would_not_fit():
 
 
 def test_if_nothing_fits_it_says_what_would():
-    with pytest.raises(wrapper.UsageError, match=r"needs about 2\.1 GB of each card.* the limit is 2\.0 GB"):
+    with pytest.raises(wrapper.UsageError, match=r"needs about 2\.2 GB of each card.* the limit is 2\.0 GB"):
         choose(FLUX, Machine(2 * GB, **PCIE))
 
 

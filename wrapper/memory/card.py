@@ -21,7 +21,7 @@ from ..wrapping.parallel_model import ParallelModel
 from .blocks import is_on_card, return_freed_memory, size_in, slots_of, to_card, to_host
 from .choice import Placement
 from .rows import Rows
-from .streaming import Streamer
+from .streaming import Streamer, buffer_size
 from .survey import Parts
 
 _MOST_STREAMED_PASSES = 2  # of an encoder: for the prompt, and for the negative one
@@ -39,6 +39,7 @@ class _Tenant:
 
     def __post_init__(self) -> None:
         self.without = {*self.parts.staying, *self.rows.layers}  # what a block's weights do not include
+        self.largest_block = max((buffer_size(slots_of(block, self.without)) for block in self.parts.blocks), default=0)
 
 
 class Card:
@@ -168,6 +169,7 @@ class Card:
                 self._streamer.free()
             self._tenants.append(self._tenants.pop(self._tenants.index(tenant)))
             self._passes.clear()
+            self._streamer.usual_size = tenant.largest_block
         self._running = None  # until all is in place
         others = sorted(self._tenants[:-1], key=lambda other: other.parts.denoises)
         excess = sum(sum(other.on_card.values()) + other.rows.size for other in others) - spare

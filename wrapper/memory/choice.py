@@ -13,7 +13,7 @@ from ..errors import UsageError
 Role = Literal["expert", "companion", "encoder", "other"]
 Kind = Literal["shared", "resident", "in turn", "rows", "shards", "streamed"]
 
-RESERVE = 0.06  # of the limit, for the allocator's fragments and the libraries' workspaces
+RESERVE = 0.08  # of the limit, for the allocator's fragments and the libraries' workspaces
 _BLOCKS_IN_FLIGHT = 2  # when they are streamed: one runs while the next arrives
 _BLOCKS_GATHERED = 3  # when they are sharded: those two, and the buffer that the second arrives in
 _UNITS = {"KB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}

@@ -5,7 +5,7 @@ buffer, so the host's weights need not be pinned, which would give each rank a c
 """
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.hooks import Hook, attached
-from .blocks import is_on_card, slots_of
+from .blocks import Slot, is_on_card, slots_of
 from .tensors import Carver, aligned, plain_parts, rebuilt
 
 _BUFFERS = 2
@@ -40,6 +40,7 @@ class Streamer:
 
     def __init__(self, card: torch.device) -> None:
         self._card = card
+        self.usual_size = 0  # of a buffer: that of the largest block, so that none is made twice
         self._free: list[Tensor] = []
         self._loans: dict[nn.Module, _Loan] = {}
         self._next: _Copy | None = None
@@ -106,9 +107,10 @@ class Streamer:
     @torch.no_grad()
     def _start(self, block: nn.Module, without: Collection[nn.Module]) -> _Copy:
         slots = [slot for slot in slots_of(block, without) if not is_on_card(slot.weight, self._card)]
-        size = sum(aligned(part.nbytes) for slot in slots for part in plain_parts(slot.weight))
+        size = buffer_size(slots)
         if self._free and len(self._free[-1]) < size:
             self._free.pop()  # It goes before a larger one is made.
+        size = max(size, self.usual_size)
         buffer = self._free.pop() if self._free else torch.empty(size, dtype=torch.uint8, device=self._card)
         carver, pairs = Carver(buffer), []
 
@@ -120,6 +122,10 @@ class Streamer:
         # The kernels that have been issued so far may still read this buffer.
         is_free = torch.cuda.current_stream(self._card).record_event() if self._card.type == "cuda" else None
         return _Copy(block, buffer, weights, self._copier.submit(_copy, pairs, self._card, is_free))
+
+
+def buffer_size(slots: Iterable[Slot]) -> int:
+    return sum(aligned(part.nbytes) for slot in slots for part in plain_parts(slot.weight))
 
 
 @torch.no_grad()
