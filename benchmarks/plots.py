@@ -1,4 +1,4 @@
-"""The report's two plots. matplotlib is imported only when one is drawn."""
+"""The report's plots. matplotlib is imported only when one is drawn."""
 
 import statistics
 
@@ -38,4 +38,22 @@ def caches(path):
     axis.axhline(30, color="grey", linewidth=0.5)
     axis.axvline(2, color="grey", linewidth=0.5)
     figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=90)
+
+
+def stages(path):
+    from matplotlib import pyplot
+
+    figure, axis = pyplot.subplots(figsize=(9, 3), layout="constrained")
+    results = saved.read("requests")
+    ends = [0.0] * len(results)
+    for stage in ("text", "denoising", "decoding", "file"):
+        widths = [statistics.median(item[stage] for item in result["stages"]) for result in results.values()]
+        axis.barh(list(results), widths, left=ends, label=stage)
+        ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    between = [statistics.median(result["seconds"]) / 16 for result in results.values()]
+    axis.plot(between, list(results), "kD", label="from one result to the next")
+    axis.set(title="The stages of one result, on two CPU cores", xlabel="seconds")
+    axis.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=90)

@@ -112,6 +112,12 @@ def _projection_sections():
     yield "The projection against measurements", table(["One forward", "Measured", "Projected", "Ratio"], rows)
 
 
+def _requests_section():
+    rows = [[name, fraction(result)] for name, result in saved.read("requests").items()]
+    header = ["4 prompts x 4 seeds", "Results an hour, over one rank's"]
+    return "Whole requests", table(header, rows), "![The stages of a result, for each of the three](stages.png)"
+
+
 def _unequal_section():
     names = ["the slow rank alone", *unequal.SHARES]
     rows = [
@@ -226,6 +232,7 @@ def main():
         ),
         *((title, speed_table(saved.read(link))) for link, title in saved.SPEEDS.items()),
         _unequal_section(),
+        _requests_section(),
         _host_section(),
         *_projection_sections(),
         _checks_section(),
@@ -239,6 +246,7 @@ def main():
     ]
     Path("docs/results.md").write_text("\n\n".join("## " + "\n\n".join(parts) for parts in sections)[1:] + "\n")
     plots.speed("docs/speed.png")
+    plots.stages("docs/stages.png")
     plots.caches("docs/caches.png")
 
     fits = saved.read("fit").items()

@@ -15,7 +15,8 @@ from wrapper.refused import REASONS
 from wrapper.runtime.adapter import DENOISERS
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
-NO_DENOISER = "none"
+NO_DENOISER, PAG = "none", "any, with PAG"
+UNET = "UNet2DConditionModel"  # Pipelines configure it with layers of many kinds, of which we know only some.
 OTHER_LAYERS = ["DreamLiteUNetModel"]  # These inherit the UNet's plan, whose check refuses them.
 # Their signatures do not name the class, or they cannot be imported without OpenCV.
 _UNSTATED = {"Kandinsky3": "Kandinsky3UNet", "I2VGenXL": "I2VGenXLUNet", "ConsisID": "ConsisIDTransformer3DModel"}
@@ -46,6 +47,8 @@ def plan_for(model):
 
 
 def reason_for(model):
+    if model == PAG:
+        return "perturbed-attention guidance has processors that cannot be divided"
     if model == NO_DENOISER:
         return "the pipeline has no transformer or UNet of its own to divide"
     return "its layers are not known to work on bands" if model in OTHER_LAYERS else REASONS.get(model)
@@ -68,7 +71,7 @@ def tables():
     by_model, run = defaultdict(list), run_pipelines()
     for name, models in pipelines().items():
         for model in models:
-            by_model[model].append(name)
+            by_model[PAG if "PAG" in name and plan_for(model) else model].append(name)
 
     def listed(names):
         return ", ".join(name.removesuffix("Pipeline") for name in names) or "-"
@@ -80,6 +83,7 @@ def tables():
     for model, names in sorted(by_model.items()):
         if plan := plan_for(model):
             columns = [listed(name for name in names if (name in run) == is_run) for is_run in (True, False)]
+            columns[1] = "see [the limits](#limits)" if model == UNET else columns[1]
             features = ["yes" if feature else "no" for feature in (plan.pipelines, plan.blocks)]
             lines.append(f"| `{model}` | {' | '.join(columns + features)} |")
     lines += ["", "### Refused", "", "| Model | Pipelines | Reason |", "| --- " * 3 + "|"]

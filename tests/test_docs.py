@@ -14,6 +14,7 @@ import yaml
 
 import wrapper
 from harness.server import Server
+from tests import reference
 from tests.cli.test_commands import command
 from tests.tiny import CASES
 from wrapper.cli import flags
@@ -121,6 +122,10 @@ def test_a_command(ranks, line, clone):
 def _run_command(words, folder):
     with inside(folder):
         return command(*words)[0]
+
+
+def test_the_list_of_flags_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.text(), "Run python -m tests.reference."
 
 
 def test_the_manifests_flags_exist():
