@@ -17,6 +17,8 @@ os.environ.update(
     XDG_CACHE_HOME=_caches.name,
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     HF_HUB_OFFLINE="1",
+    GRADIO_ANALYTICS_ENABLED="False",
+    GRADIO_TEMP_DIR=os.path.join(_caches.name, "gradio"),
     DIFFUSERS_VERBOSITY="error",
     TRANSFORMERS_VERBOSITY="error",
     LOG_LEVEL="error",  # xfuser's

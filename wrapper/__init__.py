@@ -1,6 +1,6 @@
 """Run a stock diffusers pipeline on several GPUs, with the result of one."""
 
-import importlib
+import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 from . import _cpu_xfuser
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .plans.foreign_code import tokenwise
     from .plans.language import LOCAL, Attend, Batched, Blocks, Gather, Plan, Residuals, Split, TwoCalls
     from .plans.registry import register_plan
+    from .results.result import save_picture
     from .results.videos import save_video
     from .wrapping.description import describe
     from .wrapping.fp8 import disable_fp8_transfers, enable_fp8_transfers
@@ -42,21 +43,24 @@ __all__ = [
     "Residuals", "Split", "StateError", "TaylorSeer", "TwoCalls", "UnsupportedError", "UsageError", "Workload", "World",
     "WrapperError", "cache_summary", "check_plan", "describe", "disable_cache", "disable_fp8_transfers",
     "enable_cache", "enable_fp8_transfers", "initialize", "load_pipeline", "parallelize", "parallelize_model",
-    "parallelize_vae", "register_plan", "restore", "save_video", "shard_weights", "shutdown", "tokenwise",
+    "parallelize_vae", "register_plan", "restore", "save_picture", "save_video", "shard_weights", "shutdown",
+    "tokenwise",
 ]  # fmt: skip
 
 # Searched in order, and only on first use: importing torch and diffusers takes seconds. All that come after
 # `families` find the plans registered.
 _HOMES = (
-    "errors", "degrees", "cache.settings", "client.pool", "distributed.world", "plans.language", "plans.foreign_code",
-    "families", "plans.registry", "wrapping.pipeline", "wrapping.fp8", "wrapping.description", "cache.feature",
-    "memory.vae", "memory.sharding", "memory.loading", "checker.check", "results.videos",
+    "errors", "degrees", "cache.settings", "results.videos", "results.result", "client.pool", "distributed.world",
+    "plans.language", "plans.foreign_code", "families", "plans.registry", "wrapping.pipeline", "wrapping.fp8",
+    "wrapping.description", "cache.feature", "memory.vae", "memory.sharding", "memory.loading", "checker.check",
 )  # fmt: skip
 
 _cpu_xfuser.install()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.metadata.version("dit-wrapper")
     if name in __all__:
         modules = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
         return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -31,6 +31,9 @@ TAKING_ONE_PICTURE = (
 # For a pipeline that has no place for a part of some checkpoints: the module and name of ours that has.
 FULLER_PIPELINES = {"WanVideoToVideoPipeline": ("wan.video_to_video", "WanExpertsVideoToVideoPipeline")}
 
+# These give the denoiser their picture in further channels, which only some checkpoints have.
+WITH_CHANNELS_FOR_A_PICTURE = ("CogVideoXImageToVideo", "SkyReelsV2ImageToVideo", "WanImageToVideo")
+
 # With `output_type="pt"`, these give what "np" would, with the channels before the rows.
 _GIVING_TENSORS = ("Chroma", "CogVideoX", "Flux", "Mochi", "QwenImage", "StableDiffusionXL", "Wan", "ZImage")
 

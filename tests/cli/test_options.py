@@ -33,10 +33,10 @@ def test_a_prompt_that_looks_like_a_flag_stays_as_it_is():
 def test_cache_dits_names():
     config = '{"Fn_compute_blocks": 2, "residual_diff_threshold": 0.2, "max_cached_steps": -1, "taylorseer_order": 2}'
     parsed = options.parse([*LINE, "--cache_method", "dbcache", "--cache_config", config])
-    assert parsed.config.cache == wrapper.DBCache(first_blocks=2, threshold=0.2, taylor_order=2)
-    assert options.parse([*LINE, "--use_fbcache"]).config.cache == wrapper.FirstBlockCache()
+    assert parsed.settings.cache == wrapper.DBCache(first_blocks=2, threshold=0.2, taylor_order=2)
+    assert options.parse([*LINE, "--use_fbcache"]).settings.cache == wrapper.FirstBlockCache()
     parsed = options.parse([*LINE, "--cache_method=taylorseer", '--cache_config={"taylorseer_order": 2}'])
-    assert parsed.config.cache == wrapper.TaylorSeer(order=2)
+    assert parsed.settings.cache == wrapper.TaylorSeer(order=2)
 
 
 @pytest.mark.parametrize(

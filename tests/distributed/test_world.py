@@ -65,7 +65,7 @@ def _alone():
         ({"cfg_degree": 4}, "only two branches"),
         ({"ulysses_degree": -2, "ring_degree": -2}, "ulysses_degree must be a whole number"),
         ({"cfg_degree": "2"}, "cfg_degree must be a whole number"),
-        ({"exchange": "fast"}, 'exchange must be "packed", "overlapped" or None'),
+        ({"exchange": "fast"}, 'exchange must be "packed", "overlapped", "lanes" or None'),
         ({"timeout": 0}, "timeout must be a positive number"),
     ],
 )
@@ -298,7 +298,8 @@ def _communicators(degrees):
 
     dist.init_process_group("gloo")
     with patch.object(dist, "new_group", new_group):
-        groups.create_xfusers_groups(degrees, "nccl", 0)
+        groups.create_xfusers_world(0)
+        groups.create_xfusers_groups(degrees, "nccl")
     mesh = current_mesh()
     used = (mesh.replica_grid.ranks, mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring, mesh.cfg)
     names = {group.name for group in (*used, Group.of(mesh.device_group)) if group.size > 1}

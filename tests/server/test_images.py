@@ -13,8 +13,10 @@ import PIL.Image
 import pytest
 import torch
 
+import wrapper
 from harness.server import KEY, decoded, until
 from tests.cli.test_commands import generate
+from tests.server.drawn import assert_no_500
 from tests.server.running import FAULTS, FOREVER, SIZE, as_file, is_same, without_paths
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
@@ -174,6 +176,50 @@ def test_each_request_chooses_its_loras(server, flux):
         assert json.loads(edited.text["Comment"])["flags"]["lora_scale"] == [0.5]
 
 
+def test_two_loras_in_a_form_keep_their_own_scales(server):
+    form, both = (
+        {"image": as_file(picture(80, 48)), "prompt": "a"},
+        [{"name": "a", "scale": 2}, {"name": "b", "scale": 0.5}],
+    )
+    edited = decoded(server.client.images.edit(**form, extra_body={"lora": both}).data[0].b64_json)
+    assert json.loads(edited.text["Comment"])["flags"]["lora_scale"] == [2, 0.5]
+    with pytest.raises(openai.BadRequestError, match="a form cannot say which"):
+        server.client.images.edit(**form, extra_body={"lora": [{"name": "a"}, both[1]]})
+
+
+def test_a_request_chooses_its_scheduler_and_its_cache_for_itself_alone(server):
+    pipe, steps = CASES["flux"].build(), {"num_inference_steps": 6}
+    cached = server.draw(seed=0, cache_method="fbcache", cache_config={"threshold": 9}, **steps)
+    assert is_same(cached, stock(pipe=wrapper.enable_cache(pipe, wrapper.FirstBlockCache(threshold=9)), **steps))
+    wrapper.disable_cache(pipe).scheduler = diffusers.FlowMatchLCMScheduler.from_config(pipe.scheduler.config)
+    assert is_same(server.draw(seed=0, scheduler="FlowMatchLCMScheduler"), stock(pipe=pipe))
+    assert is_same(plain := server.draw(seed=0, **steps), stock(**steps)) and not is_same(plain, cached)
+
+
+def test_json_as_curl_sends_it_gets_its_picture_an_id_and_a_line_in_the_log(server):
+    body, as_a_form = {"prompt": "my secret", "size": "32X32"}, {"Content-Type": "application/x-www-form-urlencoded"}
+    status, headers, reply = server.send("/v1/images/generations", body, **as_a_form)
+    assert (status, reply["size"]) == (200, "32x32")
+    until(lambda: f"{headers['x-request-id']} POST /v1/images/generations 200" in server.output(), 10)
+    assert "my secret" not in server.output()
+    routes = server.send("/openapi.json")[2]["paths"]
+    fields = routes["/v1/images/edits"]["post"]["requestBody"]["content"]["application/json"]["schema"]["properties"]
+    assert fields.keys() >= {"image", "control_image", "guidance_scale", "cache_method"} and "$defs" not in str(routes)
+
+
+def test_slow_uploads_take_no_place_in_the_queue(server):
+    connections = [begin(server, {"prompt": "a"}, length=10**6) for _ in range(17)]
+    server.wait_for_requests(17)
+    assert is_same(server.draw(seed=0), stock())
+    for connection in connections:
+        connection.close()
+    server.wait_for_requests(0)
+
+
+def test_no_drawn_body_gets_a_500(server):
+    assert_no_500(server, ["/v1/images/generations", "/v1/images/edits", "/v1/videos"])
+
+
 def test_clients_at_once_each_get_their_own(server):
     with ThreadPoolExecutor(5) as threads:
         served = list(threads.map(lambda seed: server.draw(f"cat {seed}", seed=seed), range(5)))
@@ -199,6 +245,10 @@ def test_clients_at_once_each_get_their_own(server):
         ("generations", {"negative_prompt": "dull"}, 400, "negative_prompt"),
         ("generations", {"true_cfg_scale": 2}, 400, "true_cfg_scale"),
         ("generations", {"background": "transparent"}, 400, "background"),
+        ("generations", {"flow_shift": 0}, 400, "flow_shift"),
+        ("generations", {"lora": "[" * 100_000}, 400, "lora"),
+        ("generations", {"scheduler": "DDIMScheduler"}, 400, "scheduler"),
+        ("generations", {"scheduler": "os"}, 400, "scheduler"),
         ("generations", {"steps": 4}, 400, "steps"),
         ("generations", {"output_format": "svg"}, 400, "output_format"),
         ("generations", {"lora": "/etc/passwd"}, 400, "lora"),

@@ -38,7 +38,7 @@ def words(tmp_path_factory):
 @pytest.fixture(scope="module")
 def nodes(words):
     meeting = ["--nnodes", 2, "--master_addr", "127.0.0.1", "--master_port", free_port(), "--ulysses_degree", 2]
-    line = [*words, *meeting, "--max_steps", 5000, "--max_frames", 100]
+    line = [*words, *meeting, "--num_frames", 5, "--max_steps", 5000, "--max_frames", 100]
     with Server(*line, "--node_rank", 1, waits=False) as second, Server(*line, "--node_rank", 0) as first:
         yield first, second
 
@@ -77,13 +77,35 @@ def test_a_long_upload_reaches_the_ranks_and_a_longer_one_is_refused(nodes):
 
     videos = nodes[0].client.videos
     assert len(clip(97)[1]) > 2**20
-    video = finished(nodes[0], videos.create(prompt="a cat", input_reference=clip(97), size="16x16"))
+    video = finished(
+        nodes[0], videos.create(prompt="a cat", input_reference=clip(97), size="16x16", extra_body={"num_frames": 97})
+    )
     with av.open(io.BytesIO(videos.download_content(video.id).content)) as result:
         assert result.streams.video[0].frames == 97 and "upload-" in result.metadata["comment"]
     with pytest.raises(openai.APIStatusError, match="413"):
         videos.create(prompt="a cat", input_reference=clip(101))
     with pytest.raises(openai.BadRequestError, match="not a whole PNG"):
         videos.create(prompt="a cat", input_reference=("a.png", as_file(picture(32, 32))[1][:500]))
+
+
+def test_a_job_has_its_seed_and_odd_inputs_get_a_result_or_the_true_cause(nodes, words):
+    videos, clip = nodes[0].client.videos, encode(Result(np.zeros((5, 46, 34, 3))), {})[0]
+    with pytest.raises(openai.BadRequestError, match="takes no picture"):
+        videos.create(prompt="a cat", input_reference=as_file(picture(32, 32)))
+    with pytest.raises(openai.BadRequestError, match="`fps`"):
+        create(nodes[0], fps=10**400)
+    video = finished(nodes[0], videos.create(prompt="a cat", input_reference=("clip.mp4", clip), seconds="4"))
+    file = words[-1] / f"videos/{video.id}.mp4"
+    assert video.status == "completed" and read_record(file)["flags"]["seed"] == video.seed
+    file.rename(file.with_name("moved"))
+    assert nodes[0].send(f"/v1/videos/{video.id}/content")[0] == 404
+
+
+def test_a_foreign_file_among_the_videos_is_left_alone(tmp_path):
+    contents = ["[]", '{"expires_at": 1}', '{"expires_at": null, "id": "../x"}', '{"id": "video_3", "expires_at": "a"}']
+    for number, content in enumerate(contents):
+        (tmp_path / f"video_{number}.json").write_text(content)
+    assert VideoStore(tmp_path, 1).all() == [] and [path.read_text() for path in sorted(tmp_path.iterdir())] == contents
 
 
 def test_a_size_that_the_model_cannot_make_is_refused_at_once(nodes):
@@ -158,7 +180,7 @@ def test_sigterm_to_every_process_drains_and_videos_outlive_the_server(nodes, wo
 
 def test_videos_expire_and_only_a_job_whose_server_has_gone_has_failed(tmp_path):
     store = VideoStore(tmp_path, keep_seconds=0)
-    old, cut_off, running = (store.add("model", "a cat", "auto", 1) for _ in range(3))
+    old, cut_off, running = (store.add("model", "a cat", 0, "auto", 1) for _ in range(3))
     store.complete(old, b"frames", "8x8", 1)
     store._claims.pop(cut_off["id"]).close()  # As the kernel does when a server dies.
     (tmp_path / "video_damaged.json").write_text("{")

@@ -141,3 +141,6 @@ class TaylorSeer(Cache):
 
     def policy(self) -> Policy:
         return Policy(warmup_steps=self.warmup_steps, order=self.order, most_in_a_row=self.interval - 1)
+
+
+CACHES = {"fbcache": FirstBlockCache, "dbcache": DBCache, "dbprune": BlockPrune, "taylorseer": TaylorSeer}  # by flag

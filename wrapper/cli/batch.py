@@ -35,6 +35,9 @@ class Batch:
     )
     input_video: str | None = _work(None, "the same", metavar="FILE")
     input: tuple[str, ...] = _work((), "any other picture or video, as in mask_image=mask.png", metavar="NAME=FILE")
+    records: str | None = _work(
+        None, "a result, or a folder of them, whose records give all that no flag does", metavar="PATH", flag="from"
+    )
     task: str | None = _work(None, "checked against the inputs, which decide", choices=("t2i", "t2v", "i2i", "i2v"))
     output_directory: str = _work(".", "for the results", metavar="FOLDER")
 

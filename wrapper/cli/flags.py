@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ..engine.config import EngineConfig
 from ..engine.declarations import Declaration, declarations_of
-from ..engine.request import Settings
+from ..engine.request import NUMBERS, Settings
 from ..errors import UsageError
 from ..server.config import ServerConfig
 from . import xdit
@@ -19,6 +19,7 @@ COMMANDS = {
     "plan": "list the possible layouts, from the model's configuration alone",
     "serve": "answer OpenAI's API for images and videos, with the other flags as defaults",
 }
+SWEPT = (*NUMBERS, "seed")  # Several values of these give a result for each combination.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,13 +61,15 @@ def given_for(holder: type, parsed: argparse.Namespace) -> dict[str, Any]:
 
 
 def _add(group: Any, name: str, declared: Declaration) -> None:
-    flags = [f"--{each}" for each in (name, *declared.also)]
+    flags = [f"--{each}" for each in (declared.flag or name, *declared.also)]
     if not declared.has_own_flag:
         group = group.add_mutually_exclusive_group()
     elif declared.default is False:
         group.add_argument(*flags, action="store_true", default=None, help=declared.help)
     else:
-        several = {"nargs": "+", "action": "extend"} if declared.default == () else {}
+        several = (
+            {"nargs": "+", "action": "extend"} if declared.default == () else {"nargs": "+"} if name in SWEPT else {}
+        )
         number = declared.limit and ("N" if declared.limit.kind is int else "X")
         group.add_argument(
             *flags,
@@ -74,7 +77,7 @@ def _add(group: Any, name: str, declared: Declaration) -> None:
             type=functools.partial(_read, declared),
             choices=declared.choices,
             metavar=declared.metavar or number,
-            required=name == "model",
+            dest=name,
             help=_help(declared),
         )
     for shortcut, value in declared.shortcuts.items():

@@ -13,20 +13,22 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..engine.request import Request
-from ..errors import RankTimeoutError, UsageError
-from ..results.folder import Folder, claiming, key
+from ..errors import RankError, RankTimeoutError, StateError, UsageError
+from ..results.folder import Folder, claiming, key, write_whole
 from ..results.page import write_page
 from ..results.result import Result, encode
 from ..results.stages import Stages, in_words, medians
 from ..screen import say
 from .batch import Batch
 from .progress import Bar
+from .requests import place_of
 from .resuming import Ledger
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
 
 _CALLS_FOR_A_REPLICA = 2  # One runs while the one before it is encoded and saved.
+_MOST_FIRST_FAILURES = 20  # before any result, after which the cause is taken to be the flags
 
 
 class Making:
@@ -38,6 +40,9 @@ class Making:
         self._engine, self._batch, self._requests, self._ledger, self._folder = engine, batch, requests, ledger, folder
         self._waiting: deque[int] = deque()
         self._taken: list[int] = []  # by another command
+        self._alone: set[int] = set()  # whose batch has failed
+        self._failures: dict[int, str] = {}  # where each came from
+        self._skipped_steps: list[tuple[int, int]] = []
         self._dealing = threading.Lock()  # Calls start in the order of their requests.
         self._timings: dict[str, Sequence[float]] = {}  # the seconds of each call, by the result's name
         self._stages: dict[str, Stages] = {}
@@ -46,14 +51,21 @@ class Making:
 
     def run(self, places: list[int], threads: Executor) -> None:
         """What another command is making is left to it, unless it has died by the end."""
-        deadline = None
+        deadline, self._count = None, len(places)
         with closing(Bar(len(places))) as self._bar, self._engine.advising(self._batch.batch_size):
             self._engine.warm_up(self._requests[places[0]], self._batch.warmup_calls or 0)
             while places := self._make_free(places, threads):
                 deadline = deadline or time.monotonic() + self._engine.config.timeout
                 if time.monotonic() > deadline:
-                    return say(f"Note: Another command is still at work on {len(places):,} of the results.")
+                    say(f"Note: Another command is still at work on {len(places):,} of the results.")
+                    break
                 time.sleep(0.2)
+        if self._failures:
+            named = "; ".join([self._failures[place] for place in sorted(self._failures)][:3])
+            raise UsageError(
+                f"{len(self._failures):,} of {self._count:,} failed, and the rest are made. "
+                f"The causes are above, from: {named}."
+            )
 
     def write_timings(self) -> str:
         """Returns a line that sums them up. The page learns from this file which run has made what, and where."""
@@ -67,7 +79,10 @@ class Making:
             **{"began_at": self._began_at, "working_directory": os.getcwd(), **self._engine.context},
         }
         path = self._folder.write_new("timings", json.dumps(summary, indent=1).encode(), ".json")
-        return f"Made {len(names):,}. The median call took {median:.2f} s ({in_words(stages)}); {path} has them all."
+        skipped, steps = map(sum, zip(*self._skipped_steps, strict=True))
+        cache = f" The cache skipped blocks in {skipped:,} of {steps:,} forwards." if steps else ""
+        times = f"The median call took {median:.2f} s ({in_words(stages)}); {path} has them all."
+        return f"Made {len(names):,}.{cache} {times}"
 
     def leave_unfinished(self) -> None:
         with suppress(UsageError):  # The disk may be what has failed.
@@ -98,11 +113,31 @@ class Making:
                     requests = [self._requests[place] for place in places]
                     on_step = partial(self._bar.after_step, places[0], len(places))
                     task = self._engine.submit(requests, on_step, iterations=self._batch.num_iterations)
-                results = task.future.result()
+                try:
+                    with self._engine.advising(self._batch.batch_size):
+                        results = task.future.result()
+                except Exception as error:
+                    self._note_failure(places, error)
+                    continue
                 each = len(results) // len(places)
                 for number, place in enumerate(places):
                     self._save(place, results[number * each : (number + 1) * each], self._engine.stages_of(task))
                 self._bar.after_results(places[0], len(places))
+
+    def _note_failure(self, places: list[int], error: Exception) -> None:
+        """The run goes on, unless the ranks cannot, or nothing has worked so far."""
+        is_hopeless = not self._timings and len(self._failures) + len(places) >= min(self._count, _MOST_FIRST_FAILURES)
+        if not self._engine.is_ready or isinstance(error, RankError | StateError) or (is_hopeless and len(places) == 1):
+            raise error
+        with self._dealing:
+            if len(places) > 1:  # One of them may be the cause.
+                self._alone.update(places)
+                self._waiting.extendleft(reversed(places))
+                self._bar.after_results(places[0], 0)
+                return
+            self._failures[places[0]] = place_of(self._requests[places[0]], self._batch)
+        say(f"Failed: {self._failures[places[0]]}: {error}")
+        self._bar.after_results(places[0], 1)
 
     def _next_call(self, claims: ExitStack) -> list[int]:
         """The next neighbours that can share a call, and that are still to be made. `claims` gets theirs."""
@@ -122,22 +157,27 @@ class Making:
         return places
 
     def _fits(self, places: list[int], place: int) -> bool:
-        """A list of pictures means something else to each pipeline, so a result with inputs has a call of its own."""
+        """A list of pictures means something else to each pipeline, and a cache decides for a whole batch."""
         if not places:
             return True
         first, other = self._requests[places[0]], self._requests[place]
         is_alike = first.settings is other.settings and (first.negative_prompt is None) == (
             other.negative_prompt is None
         )
-        return len(places) < self._batch.batch_size and is_alike and not first.settings.inputs
+        may_share = not (first.settings.inputs or first.settings.cache or self._alone & {places[0], place})
+        return len(places) < self._batch.batch_size and is_alike and may_share
 
     def _save(self, place: int, results: Sequence[Result], stages: Stages) -> None:
         """The first of a request's results marks it as finished, so it is written last."""
         stem, record = self._stem(place), self._engine.record(self._requests[place])
         start = time.perf_counter()
+        if self._requests[place].settings.lossless_frames and results[0].pixels.ndim == 4:
+            for number, frame in enumerate(results[0].pixels, 1):
+                write_whole(Folder(self._folder.path / stem).path / f"{number:05}.png", encode(Result(frame), {})[0])
         for number, result in reversed(list(enumerate(results))):
             self._folder.write_new(f"{stem}.{number + 1}" if number else stem, *encode(result, record))
         self._places[stem], self._stages[stem] = place, {**stages, "file": time.perf_counter() - start}
+        self._skipped_steps.append(results[0].skipped_steps)
         self._timings[stem] = results[0].seconds
 
     def _stem(self, place: int) -> str:

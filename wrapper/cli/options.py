@@ -1,6 +1,8 @@
 """From the command's words to the objects that carry its work. Nothing here needs torch."""
 
 import difflib
+import itertools
+import math
 import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -8,7 +10,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..engine.config import CACHES, EngineConfig
+from ..cache.settings import CACHES
+from ..engine.config import EngineConfig
 from ..engine.declarations import declarations_of
 from ..engine.request import Settings, split_expert
 from ..errors import UsageError
@@ -18,8 +21,10 @@ from ..results.folder import RESULT
 from ..server.config import ServerConfig
 from . import flags, xdit
 from .batch import Batch
+from .rows import MOST_REQUESTS, Changes, Row
 
 _FOR_BATCHES = ("batch_size", "num_iterations")
+_CLOSE_ENOUGH = 0.8  # to suggest a flag
 
 
 class EachInput(NamedTuple):
@@ -39,19 +44,30 @@ class Options:
     server: ServerConfig
     each_input: EachInput | None
     notices: tuple[str, ...]
+    seeds: tuple[int, ...]  # each of which every prompt gets
+    sweep: tuple[Changes, ...]  # likewise
+    recorded: tuple[Row, ...]  # what --from has found
 
 
 def parse(words: Sequence[str]) -> Options:
     command, words = (words[0], words[1:]) if words and words[0] in flags.COMMANDS else ("generate", words)
-    parsed = _parsed(words)
-    config = EngineConfig(**_in_our_words(flags.given_for(EngineConfig, parsed)))
+    parsed, recorded = _parsed(words), []
+    if parsed.records is not None:
+        from .from_records import rows_from_records  # It imports numpy.
+
+        recorded = rows_from_records(parsed)
+    if parsed.model is None:
+        raise UsageError("Give --model, or --from with a result. See dit-wrapper --help.")
+    seeds, sweep = tuple(parsed.seed or ()), _sweep(parsed, command)
+    config = EngineConfig(**_with_our_backend(flags.given_for(EngineConfig, parsed)))
     batch, server = Batch(**flags.given_for(Batch, parsed)), ServerConfig(**flags.given_for(ServerConfig, parsed))
     inputs, each_input = _inputs(batch)
-    settings = Settings(**flags.given_for(Settings, parsed), inputs=inputs)
+    settings = Settings(**_with_our_cache(flags.given_for(Settings, parsed)), inputs=inputs)
     for lora in (*settings.lora, *server.all_loras):
         check_weights_exist("The LoRA", split_expert(lora)[1])
-    if config.controlnet:
-        check_weights_exist("--controlnet", config.controlnet)
+    for name in ("controlnet", "vae"):
+        if source := getattr(config, name):
+            check_weights_exist(f"--{name}", source)
 
     idle = dict(_idle_flags(command, config, settings, batch))
     notices = [f"--{name} has no effect {when}." for name, when in idle.items() if getattr(parsed, name) is not None]
@@ -61,7 +77,7 @@ def parse(words: Sequence[str]) -> Options:
             "or put the glob in quotes."
         )
     batch = replace(batch, batch_size=1) if "batch_size" in idle else batch
-    return Options(command, config, settings, batch, server, each_input, tuple(notices))
+    return Options(command, config, settings, batch, server, each_input, tuple(notices), seeds, sweep, tuple(recorded))
 
 
 def check_weights_exist(what: str, source: str) -> None:
@@ -77,7 +93,7 @@ def _parsed(words: Sequence[str]) -> Namespace:
     words = [re.sub(r"(?<=^--)[\w-]+(?==|\Z)", lambda name: name[0].replace("-", "_"), word) for word in words]
     parsed, unknown = parser.parse_known_args(words)
     if unknown:
-        close = difflib.get_close_matches(unknown[0], parser._option_string_actions, 1)
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], parser._option_string_actions, 1, _CLOSE_ENOUGH)
         advice = f"Did you mean {close[0]}?" if close else "See dit-wrapper --help."
         raise _unsupported(unknown[0].partition("=")[0], advice)
     for name, harmless in xdit.HARMLESS_VALUES.items():
@@ -91,12 +107,30 @@ def _unsupported(flag: str, otherwise: str = "") -> UsageError:
     return UsageError(f"{flag} is not supported. {next(matches, otherwise)}")
 
 
-def _in_our_words(given: dict[str, Any]) -> dict[str, Any]:
-    """From xDiT's names for attention backends, and cache-dit's for a cache's settings."""
-    backend, method = given.get("attention_backend", ""), given.get("cache_method")
-    ours = given | {"attention_backend": xdit.ATTENTION_BACKENDS.get(backend, backend) or None}
-    if method is None and not given.get("cache_config"):
-        return ours
+def _sweep(parsed: Namespace, command: str) -> tuple[Changes, ...]:
+    """Every combination of the settings that have several values. It leaves each flag its first."""
+    values = {name: dict.fromkeys(given) for name in flags.SWEPT if (given := getattr(parsed, name))}
+    for name, given in values.items():
+        setattr(parsed, name, next(iter(given)))
+        if len(given) > 1 and command == "serve":
+            raise UsageError(f"A server's --{name} is a default, so give only one.")
+    each = [[(name, value) for value in given] for name, given in values.items() if len(given) > 1 and name != "seed"]
+    if math.prod(map(len, each)) > MOST_REQUESTS:
+        raise UsageError(f"This is over the limit of {MOST_REQUESTS:,} results in one run. Split the work.")
+    return tuple(itertools.product(*each)) if each else ()
+
+
+def _with_our_backend(given: dict[str, Any]) -> dict[str, Any]:
+    """From xDiT's name for it."""
+    backend = given.get("attention_backend", "")
+    return given | {"attention_backend": xdit.ATTENTION_BACKENDS.get(backend, backend) or None}
+
+
+def _with_our_cache(given: dict[str, Any]) -> dict[str, Any]:
+    """From cache-dit's names for its settings."""
+    method = given.get("cache_method")
+    if method == "none" or (method is None and not given.get("cache_config")):
+        return given
     if method not in CACHES:
         raise _unsupported(f"--cache_method {method or 'left out'}", f"Use one of {', '.join(CACHES)}.")
     known, settings = [field.name for field in fields(CACHES[method])], {}
@@ -104,7 +138,7 @@ def _in_our_words(given: dict[str, Any]) -> dict[str, Any]:
         name = xdit.CACHE_KEYS.get(key, key)
         name = "order" if name == "taylor_order" and "order" in known else name
         settings[name if name in known else key] = None if name.startswith("max_") and value == -1 else value
-    return ours | {"cache_config": settings}
+    return given | {"cache_config": settings}
 
 
 def _inputs(batch: Batch) -> tuple[dict[str, tuple[str, ...]], EachInput | None]:
@@ -143,7 +177,7 @@ def _idle_flags(command: str, config: EngineConfig, settings: Settings, batch: B
         yield from dict.fromkeys(declarations_of(ServerConfig), "without `serve`").items()
     if command in ("serve", "verify"):
         yield from dict.fromkeys((*_FOR_BATCHES, *["warmup_calls"] * (command == "verify")), f"in `{command}`").items()
-    elif config.cache or any(name.endswith("_per_prompt") for name in settings.pipeline_arguments or ()):
+    elif settings.cache or any(name.endswith("_per_prompt") for name in settings.pipeline_arguments or ()):
         yield "batch_size", "with a cache, or with several results from one call, which a batch would change"
     elif settings.inputs:
         yield "batch_size", "with inputs"

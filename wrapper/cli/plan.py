@@ -16,7 +16,6 @@ from ..engine.pipeline_spec import PipelineSpec
 from ..engine.preparing import given_parts
 from ..engine.request import Request
 from ..errors import UsageError
-from ..hub import commit_of
 from ..memory.blocks import size_in, slots_of
 from ..memory.choice import in_words
 from .options import Options
@@ -34,9 +33,8 @@ def run(options: Options, requests: list[Request], _: list[str]) -> None:
     spec = PipelineSpec(config)
     checks.check_config(spec)
     checks.check_call(spec, call := call_for(spec, first.settings))
-    commits = {source: commit_of(source) for source in (config.source, config.controlnet) if source}
     arguments = call.whole(first.negative_prompt)
-    layouts = Layouts(spec, arguments, len(requests), given_parts(config, spec.denoiser_classes, commits))
+    layouts = Layouts(spec, arguments, len(requests), given_parts(config, spec.denoiser_classes, config.commits()))
     room = min((torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())), default=inf)
     machines = {name: card.times(ranks, room) for name, card in ASSUMED.items()}
     chosen = {name: layouts.best(hardware) for name, hardware in machines.items()}

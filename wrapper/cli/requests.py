@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ..engine.request import SEED, Request, RequestError
 from ..errors import UsageError
+from .batch import Batch
 from .options import EachInput, Options
-from .sheet import NOT_TEXT, ChangedSettings, Changes, Row, Sheet, near_miss, safe_name
+from .rows import MOST_REQUESTS, ChangedSettings, Changes, Row
+from .sheet import NOT_TEXT, Sheet, near_miss, safe_name
 
-MOST_REQUESTS = 1_000_000
 _USUAL_SEED = 42
 _SEEDS, _ALL_SEEDS = 2**63, int(SEED.most) + 1
 
@@ -19,13 +20,13 @@ def read_requests(options: Options) -> tuple[list[Request], list[str]]:
     """With the notices of the flags and of the sheet."""
     batch, settings = options.batch, ChangedSettings(options.settings)
     prompts = batch.prompt or [""] * (options.command == "plan" and not batch.dataset_path)
-    if bool(prompts) == bool(batch.dataset_path):
+    if not options.recorded and bool(prompts) == bool(batch.dataset_path):
         raise UsageError("Give either --prompt or --dataset_path.")
-    for text in (*prompts, *batch.negative_prompt):
+    for text in (*prompts, *batch.negative_prompt, *(text or "" for row in options.recorded for text in row[:2])):
         if NOT_TEXT.search(text):
             raise UsageError(f"The prompt {text!r:.60} is not UTF-8. Set the terminal to that, or use a prompt file.")
     sheet = Sheet(batch, settings)
-    rows: Iterable[Row] = [(text, None, None, (), "", 0) for text in prompts] or sheet.rows()
+    rows: Iterable[Row] = options.recorded or [(text, None, None, (), "", 0) for text in prompts] or sheet.rows()
     was_collecting = gc.isenabled()
     gc.disable()  # It would go through a million rows again and again, to find nothing.
     try:
@@ -43,7 +44,7 @@ def naming_the_row(options: Options) -> Iterator[None]:
     except RequestError as error:
         if (request := error.request) is None or (len(options.batch.prompt) == 1 and not options.each_input):
             raise
-        place = f"{options.batch.dataset_path}, line {request.line}" if request.line else f"{request.prompt!r:.40}"
+        place = place_of(request, options.batch)
         columns = (request.settings.pipeline_arguments or {}).keys() - (
             options.settings.pipeline_arguments or {}
         ).keys()
@@ -54,30 +55,38 @@ def naming_the_row(options: Options) -> Iterator[None]:
         raise UsageError(f"{place}: {error}{hint}") from None
 
 
+def place_of(request: Request, batch: Batch) -> str:
+    return f"{batch.dataset_path}, line {request.line}" if request.line else f"{request.prompt!r:.40}"
+
+
 def _expand(rows: Iterable[Row], options: Options, settings: ChangedSettings) -> list[Request]:
-    """Each row, for each file of a folder, and for each of --num_images_per_prompt."""
+    """Each row, for each file of a folder, each point of a sweep, each seed, and each of --num_images_per_prompt."""
     batch, each_input = options.batch, options.each_input
     negatives, copies = batch.negative_prompt or [None], batch.num_images_per_prompt
-    usual_seed = _USUAL_SEED if batch.seed is None else batch.seed
+    usual_seeds, sweep = options.seeds or (_USUAL_SEED,), options.sweep
     requests: list[Request] = []
     repeats: dict[object, int] = {}
     count = 0
     for count, (text, negative, own_seed, own_changes, own_name, line) in enumerate(rows, 1):
         if negative is None:
             negative = negatives[(count - 1) % len(negatives)]
-        variants = (
+        variants: Iterable[tuple[Changes, str]] = (
             _for_each_file(each_input, options, own_changes, own_name) if each_input else ((own_changes, own_name),)
         )
+        if sweep:  # A row's own cell wins.
+            variants = {(tuple(dict((*swept, *own)).items()), name): None for own, name in variants for swept in sweep}
         for changes, name in variants:
             # Not by position: adding a line or a file then changes no other result.
             key = (text, changes) if changes else text
             earlier = repeats.get(key, 0)
             repeats[key] = earlier + copies
-            first, modulus = (usual_seed + earlier, _SEEDS) if own_seed is None else (own_seed, _ALL_SEEDS)
-            for seed in range(first, first + copies):
-                requests.append(tuple.__new__(Request, (text, negative, seed % modulus, settings[changes], name, line)))
-            if len(requests) > MOST_REQUESTS:
-                raise UsageError(f"This is over the limit of {MOST_REQUESTS:,} results in one run. Split the work.")
+            for start in usual_seeds if own_seed is None else (own_seed,):
+                first, modulus = (start + earlier, _SEEDS) if own_seed is None else (start, _ALL_SEEDS)
+                for seed in range(first, first + copies):
+                    request = text, negative, seed % modulus, settings[changes], name, line
+                    requests.append(tuple.__new__(Request, request))
+                if len(requests) > MOST_REQUESTS:
+                    raise UsageError(f"This is over the limit of {MOST_REQUESTS:,} results in one run. Split the work.")
     if not count:
         raise UsageError(f"{batch.dataset_path} has no prompts.")
     if len(negatives) not in (1, count):

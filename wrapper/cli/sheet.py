@@ -6,49 +6,36 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..engine.declarations import declarations_of
+from ..engine.declarations import Range, declarations_of
 from ..engine.request import NUMBERS, SEED, Settings, split_expert
 from ..errors import UsageError
 from ..hub import looks_like_hub_id
 from ..inputs.tables import MOST_CHARACTERS, OWN_COLUMNS, BadLine, column_name, read_rows
 from .batch import Batch
 from .options import check_weights_exist
-
-# Each names a setting, an input as "inputs.image", or another argument as "arguments.eta", whose value is then JSON.
-Changes = tuple[tuple[str, Any], ...]
-Row = tuple[str, str | None, int | None, Changes, str, int]  # as a Request, but its seed may still be open
+from .rows import ChangedSettings, Changes, Row
 
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_SHORT_NAMES = {"steps": "num_inference_steps", "frames": "num_frames"}
-_KNOWN_COLUMNS = (*OWN_COLUMNS, *NUMBERS, *_SHORT_NAMES, "id", "image", "mask_image", "video", "lora", "lora_scale")
+_SHORT_NAMES = {"steps": "num_inference_steps", "frames": "num_frames", "cache": "cache_method"}
+_KNOWN_COLUMNS = (
+    *OWN_COLUMNS,
+    *NUMBERS,
+    *_SHORT_NAMES,
+    "id",
+    "image",
+    "mask_image",
+    "video",
+    "lora",
+    "lora_scale",
+    "scheduler",
+    "cache_method",
+    "cache_threshold",
+)
 _INPUT_ENDINGS = ("image", "images", "video", "mask")
 _LONGEST_NAME = 100  # bytes
-
-
-class ChangedSettings(dict[Changes, Settings]):
-    """The flags' settings with each set of changes, made once, so that rows which are alike share the object."""
-
-    def __init__(self, unchanged: Settings) -> None:
-        super().__init__({(): unchanged})
-
-    def __missing__(self, changes: Changes) -> Settings:
-        unchanged, own = self[()], dict[str, Any]()
-        for key, value in changes:
-            group, _, name = key.rpartition(".")
-            if group == "inputs":
-                own["inputs"] = {**own.get("inputs", unchanged.inputs), name: value}
-            elif group == "arguments":
-                arguments = own.get("pipeline_arguments", unchanged.pipeline_arguments) or {}
-                own["pipeline_arguments"] = {**arguments, name: json.loads(value)}
-            else:
-                own[name] = value
-        if "lora" in own:  # The flag's scales were for other LoRAs.
-            own.setdefault("lora_scale", ())
-        return self.setdefault(changes, replace(unchanged, **own))
 
 
 class Sheet:
@@ -152,6 +139,13 @@ def _change_from(column: str, cell: Any, folder: Path) -> tuple[str, Any]:
             return name, limit.read(str(cell)) if name in NUMBERS else tuple(
                 limit.read(str(item).replace(",", ".")) for item in items
             )
+        except ValueError as error:
+            raise UsageError(f"`{column}` {error}.") from None
+    if name in ("scheduler", "cache_method"):
+        return name, str(cell).strip()
+    if name == "cache_threshold":
+        try:
+            return "cache.threshold", Range(float, 0).read(str(cell).replace(",", "."))
         except ValueError as error:
             raise UsageError(f"`{column}` {error}.") from None
     if name == "lora":

@@ -34,6 +34,13 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
         )
         path = folder.write_new("verify", *encode(found.panels, engine.record(request)))
         say(f"{path} shows one rank's result, the parallel one, and their difference, brightened.")
+        if cache := found.cache:
+            path = folder.write_new("verify-cache", *encode(cache.panels, engine.record(request)))
+            say(
+                f"The cache was on in both. Against no cache: PSNR {cache.psnr:.1f} dB, speed-up {cache.speed_up:.2f}, "
+                f"with blocks skipped in {cache.skipped_steps[0]} of {cache.skipped_steps[1]} forwards.\n"
+                f"{path} shows the result without it, and with it."
+            )
         if found.distance > allowed:
             raise UsageError(
                 f"The results differ by more than {dtype} explains. "

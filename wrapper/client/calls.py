@@ -9,10 +9,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..costs import Hardware
 from ..degrees import Degrees, Workload
+from .choices import Choices
+from .records import Origin, add_records
 
 if TYPE_CHECKING:
     from ..memory.quantising import Quantisation
     from ..pool.worker import Worker
+    from ..runtime.watching import Step
 
 
 class GeneratorState(NamedTuple):
@@ -22,30 +25,56 @@ class GeneratorState(NamedTuple):
     state: Tensor
 
 
+class Preview(NamedTuple):
+    output: Any  # like the pipeline's
+
+
 class Call:
     """One call of the pipeline. It returns the result, and the states that the call's generators end in."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], choices: Choices, origin: Origin, previews: int
+    ) -> None:
+        self.choices, self.origin, self.previews = choices, origin, previews
         # Where no generator is given, torch.manual_seed in the caller still decides, and replicas still differ.
         self.seed = int(torch.randint(2**62, (), device="cpu"))
         generators = generators_in(args, kwargs)
+        self.own_seed = _seed_of(generators[0]) if len(generators) == 1 else None
         self.states = [GeneratorState(item.device.type, item.get_state()) for item in generators]
         self.arguments = tree_map_only(torch.Generator, lambda item: _Place(generators.index(item)), (args, kwargs))
 
     def __call__(self, worker: "Worker") -> tuple[Any, list[Tensor]]:
+        from ..engine.previews import is_due, preview
+        from ..engine.variants import defaults_of
+        from ..memory.placement import moves_weights
         from ..runtime.watching import watching_steps
-        from ..wrapping.pipeline import take_over_calls
 
-        device, pipe = worker.world.device, worker.subject
+        def show(step: "Step") -> None:
+            if is_due(step, self.previews) and not moves_weights(pipe):
+                worker.tell(Preview(preview(pipe, named, step, "strength" in defaults)))
+
+        device = worker.world.device
         generators = [
             torch.Generator(device if kind == "cuda" else kind).set_state(state) for kind, state in self.states
         ]
         arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
         args, kwargs = tree_map_only(_Place, lambda place: generators[place.index], arguments)
-        torch.manual_seed(self.seed)
-        take_over_calls(pipe)  # On one rank nothing else has, and `apply` may have restored it.
-        with watching_steps(worker.after_step):
-            return pipe(*args, **kwargs), [generator.get_state() for generator in generators]
+        with worker.subject.for_call(self.choices, kwargs) as pipe, watching_steps(worker.after_step, show):
+            defaults = defaults_of(type(pipe).__call__)
+            named = dict(zip(defaults, args, strict=False)) | kwargs
+            torch.manual_seed(self.seed)
+            output = pipe(*args, **kwargs)
+        add_records(output, self.origin, self.choices, named, defaults, self.own_seed)
+        return output, [generator.get_state() for generator in generators]
+
+
+def _seed_of(generator: torch.Generator) -> int | None:
+    """If that is all that the command would need to draw the same noise."""
+    seed = generator.initial_seed()
+    is_fresh = generator.device.type == "cpu" and generator.get_state().equal(
+        torch.Generator().manual_seed(seed).get_state()
+    )
+    return seed if is_fresh else None
 
 
 class _Place:
@@ -84,6 +113,7 @@ def load(
     from ..memory.stock import hide_progress_bars
     from ..memory.vae import divide_vae_in_calls
     from ..runtime.adapter import check_is_pipeline, denoisers_of, models_of
+    from .served import Served
 
     hide_progress_bars(keep_downloads=worker.world.rank == 0)
     if callable(source):
@@ -93,9 +123,9 @@ def load(
         pipe = load_pipeline(source, dtype=dtype, revision=revision, memory_limit=limit, quantize=quantize)
     hide_progress_bars(pipe)
     mesh = current_mesh()
-    worker.subject = parallelize(pipe) if mesh.size > 1 else pipe
+    worker.subject = Served(pipe)
     if mesh.size > 1:
-        divide_vae_in_calls(pipe, where_it_pays=True)
+        divide_vae_in_calls(parallelize(pipe), where_it_pays=True)
     if not denoisers_of(pipe):
         pipe.to(worker.world.device)
     elif placing_of(pipe) is None:
@@ -107,6 +137,6 @@ def apply(function: Callable[[Any], object], seed: int, worker: "Worker") -> obj
 
     torch.manual_seed(seed)  # So that it draws the same on each rank, and again after a restart.
     with only_once():
-        result = function(worker.subject)
+        result = function(pipe := worker.subject.plain())
     # Many functions return the pipeline or the model that they have changed, which would bring all of its weights.
-    return None if result is worker.subject or isinstance(result, torch.nn.Module) else result
+    return None if result is pipe or isinstance(result, torch.nn.Module) else result

@@ -1,6 +1,7 @@
 """All that can be refused, or found to have no effect, before any weight is read."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import diffusers
 from diffusers.models.attention_dispatch import AttentionBackendName
@@ -10,9 +11,11 @@ from ..errors import UsageError
 from ..inputs.media import size_of
 from ..memory.components import check_nothing_is_dropped
 from ..traits import TAKING_ONE_PICTURE
+from ..wrapping.division import plan_of
 from .calls import Call, would_stretch
 from .pipeline_spec import PipelineSpec
 from .request import EXPERTS, RequestError, Settings, split_expert
+from .variants import check_can_run, defaults_of
 
 FOR_SEVERAL_RANKS = ("use_parallel_vae", "shard_dit", "use_fp8_comms", "exchange", "unet_mode")
 
@@ -24,8 +27,8 @@ def check_config(spec: PipelineSpec) -> None:
         raise UsageError(f"--attention_backend {config.attention_backend} is not one of {', '.join(backends)}.")
     if config.use_torch_compile and not getattr(spec.denoiser, "_repeated_blocks", None):
         raise UsageError(f"diffusers cannot compile the blocks of {model}. Leave out --use_torch_compile.")
-    if config.scheduler and not (config.scheduler.endswith("Scheduler") and hasattr(diffusers, config.scheduler)):
-        raise UsageError(f"diffusers has no {config.scheduler}. Give a class such as UniPCMultistepScheduler.")
+    if config.vae and "vae" not in spec.components:
+        raise UsageError("This model has no VAE. Leave out --vae.")
     if (config.transformer or config.transformer_2) and not hasattr(spec.denoiser, "from_single_file"):
         raise UsageError(f"diffusers cannot load a {model} from a single file. Leave out --transformer.")
     if config.transformer_2 and "transformer_2" not in spec.denoiser_classes:
@@ -42,6 +45,17 @@ def check_call(spec: PipelineSpec, call: Call) -> None:
     for side in ("height", "width"):
         if isinstance(length := call.arguments.get(side), int) and length < unit:
             raise RequestError(f"The {side} must be at least {unit} for this model, not {length}.", side)
+    _check_size(spec, call)
+    if not spec.is_modular:
+        try:
+            check_can_run(call.pipeline_class, spec.index, spec.denoiser.config)
+        except UsageError as error:
+            raise RequestError(str(error), "image") from None
+    if (scheduler := settings.scheduler) and not (scheduler.endswith("Scheduler") and hasattr(diffusers, scheduler)):
+        message = f"diffusers has no {scheduler:.60}. Give a class such as UniPCMultistepScheduler."
+        raise RequestError(message, "scheduler")
+    if settings.cache and not plan_of(spec.denoiser).blocks:
+        raise RequestError("A step cache skips a transformer's blocks, which this model's plan lacks.", "cache_method")
     if spec.makes_sound and settings.fps not in (None, call.fps):
         raise RequestError(f"This model's sound keeps time only at {call.fps} frames a second. Leave out --fps.", "fps")
     if settings.lora and not hasattr(spec.shell, "load_lora_weights"):
@@ -54,6 +68,33 @@ def check_call(spec: PipelineSpec, call: Call) -> None:
     for argument, files in settings.inputs.items():
         for file in files:
             size_of(argument, file)
+
+
+def _check_size(spec: PipelineSpec, call: Call) -> None:
+    """Most pipelines round an odd size down. Those that refuse it do so in `check_inputs`, which needs no weights."""
+    whole, unit = call.whole() | {"prompt": "a"}, spec.token_side
+    odd = {side: length for side in ("height", "width") if type(length := whole.get(side)) is int and length % unit}
+    if not odd or not hasattr(call.pipeline_class, "check_inputs"):
+        return
+    stand_in: Any = object.__new__(call.pipeline_class)
+    scales = dict.fromkeys(("vae_scale_factor", "vae_scale_factor_spatial"), spec.geometry.latent_side)
+    vars(stand_in).update(vars(spec.shell), **scales)
+
+    def complaint(sides: dict[str, int]) -> str:
+        try:
+            stand_in.check_inputs(
+                **{name: (whole | sides).get(name) for name in defaults_of(type(stand_in).check_inputs)}
+            )
+        except Exception as error:  # It may need what a stand-in lacks.
+            return str(error) if isinstance(error, ValueError) else ""
+        return ""
+
+    if complaint(odd) not in ("", complaint({side: length - length % unit for side, length in odd.items()})):
+        side, length = next(iter(odd.items()))
+        nearest = f"{length - length % unit} or {length - length % unit + unit}"
+        raise RequestError(
+            f"This model's sizes are multiples of {unit}. For a {side} of {length}, give {nearest}.", side
+        )
 
 
 def check_guidance(spec: PipelineSpec, call: Call, negative_prompt: str | None) -> None:
@@ -85,15 +126,16 @@ def notices_for_call(spec: PipelineSpec, asked: Settings, call: Call, negative_p
         yield "--guidance_scale has no effect on this model. Use --true_cfg_scale with a --negative_prompt."
     if (whole.get("true_cfg_scale") or 0) > 1 and whole.get("negative_prompt") is None:
         yield "This pipeline runs unguided without a --negative_prompt, which may be a space."
-    if asked.fps and not spec.makes_video:
-        yield "--fps has no effect on pictures."
+    for name in () if spec.makes_video else ("fps", "crf", "lossless_frames"):
+        if getattr(asked, name):
+            yield f"--{name} has no effect on pictures."
     if asked.resize_input_images and not asked.inputs:
         yield "--resize_input_images has no effect without an input."
     is_stretched = would_stretch(spec, asked) and "max_area" not in whole  # With that, it is only a reference.
     if is_stretched and (asked.height or asked.width) and not asked.resize_input_images:
         yield "The input is stretched to --height and --width. Leave them out, or crop it with --resize_input_images."
     if any(side and side % unit for side in (asked.height, asked.width)):
-        yield f"This model's sizes are multiples of {unit}. Its pipeline will round yours down, or refuse it."
+        yield f"This model's sizes are multiples of {unit}. Its pipeline will round yours down."
 
 
 def check_layout(spec: PipelineSpec, degrees: Degrees) -> None:

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from ..runtime.adapter import denoisers_of
 from ..wrapping.repeating import only_once
 from .calls import Call
 from .pixels import pixels_of
-from .runner import Runner, Text
+from .runner import Runner, Text, skipped_steps
 from .stopwatch import Stopwatch
 from .text_cache import TextCache
 
@@ -34,6 +34,15 @@ class Cost(NamedTuple):
     stages: Stages  # on the first rank
 
 
+class CacheEffect(NamedTuple):
+    """Of the divided call, against the same with no cache."""
+
+    psnr: float
+    skipped_steps: tuple[int, int]  # and all steps
+    speed_up: float
+    panels: Result
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Distances are relative L2 from one rank's result. Each figure of the divided call is its worst rank's."""
@@ -43,6 +52,7 @@ class Comparison:
     alone: Cost
     divided: Cost
     panels: Result  # both results, and their difference, brightened
+    cache: CacheEffect | None
 
 
 @only_once()  # It divides the model on its way.
@@ -55,13 +65,21 @@ def compare(call: Call, texts: Sequence[Text], worker: Worker) -> Comparison:
     alone, alone_cost = _measure(runner, call, texts, warm_up=runner.config.use_torch_compile)
     runner.divide()
     divided, cost = _measure(runner, call, texts, warm_up=True)
+    cache = None
+    if call.settings.cache:
+        skipped = skipped_steps(runner.last_used, call)
+        uncached = replace(call, settings=replace(call.settings, cache_method="none"))
+        exact, exact_cost = _measure(runner, uncached, texts, warm_up=False)
+        psnr = -10 * np.log10(np.mean((divided - exact) ** 2).clip(1e-10))
+        both = Result(np.concatenate([exact[0], divided[0]], -2), call.fps).as_bytes()
+        cache = CacheEffect(float(psnr), skipped, exact_cost.seconds / cost.seconds, both)
 
     own_figures = (_distance(divided, alone), _distance(rounded, alone), cost.seconds, cost.peak_bytes)
     distance, rounding, seconds, peak_bytes = np.max(gather_from_all_replicas(own_figures), 0)
     difference = np.abs(divided - alone)[0]
     panels = np.concatenate([alone[0], divided[0], difference / max(difference.max(), 1 / 255)], -2)
     worst_cost = Cost(seconds, peak_bytes, cost.stages)
-    return Comparison(distance, rounding, alone_cost, worst_cost, Result(panels, call.fps).as_bytes())
+    return Comparison(distance, rounding, alone_cost, worst_cost, Result(panels, call.fps).as_bytes(), cache)
 
 
 @contextmanager

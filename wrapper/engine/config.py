@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ..aliases import MODELS, resolve_model
-from ..cache.settings import BlockPrune, Cache, DBCache, FirstBlockCache, TaylorSeer
 from ..costs import EXCHANGES, Exchange
 from ..degrees import LARGEST_SHARE, Degrees
 from ..errors import UsageError
+from ..hub import commit_of
 from ..memory.choice import read_limit
 from ..pool.launch import Nodes
 from ..processes import is_rank
-from .declarations import COUNT, NATURAL, PORT, SECONDS, Range, declaring, json_object
+from .declarations import COUNT, NATURAL, PORT, SECONDS, Range, declaring
 
-CACHES = {"fbcache": FirstBlockCache, "dbcache": DBCache, "dbprune": BlockPrune, "taylorseer": TaylorSeer}
 _OFFLOADING = {f"enable_{kind}_cpu_offload": kind for kind in ("model", "sequential", "group")}
 _TORCHRUNS_PORT = 29500
 
@@ -35,12 +34,16 @@ def _size(word: str) -> str:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = _model(None, f"a hub id, a folder, or one of {', '.join(MODELS)}")
+    model: str = _model(None, f"a hub id, a folder, a .safetensors file, or one of {', '.join(MODELS)}")
     pipeline: str | None = _model(None, "diffusers' class, in place of the one that suits the inputs", metavar="CLASS")
     transformer: str | None = _model(None, "a .gguf or .safetensors file, in place of the model's own", metavar="FILE")
     transformer_2: str | None = _model(None, "the same for a second expert", metavar="FILE")
     variant: str | None = _model(None, "of the weights, such as fp16", metavar="NAME")
-    scheduler: str | None = _model(None, "one of diffusers', with the model's settings", metavar="CLASS")
+    vae: str | None = _model(None, "a hub id, a folder or a file, in place of the model's own", metavar="MODEL")
+    revision: str | None = _model(None, "a branch, tag or commit of the model on the hub", metavar="NAME")
+    model_config: str | None = _model(
+        None, "for a single file: the hub id or folder with its configuration (diffusers' guess)", metavar="MODEL"
+    )
     plan: str | None = _model(None, "a Python file that defines PLAN, for a model that has none", metavar="FILE")
     controlnet: str | None = _model(None, "a hub id or a folder", metavar="MODEL")
     dtype: str = _model("bfloat16", "of the weights", choices=("bfloat16", "float16", "float32"))
@@ -80,12 +83,6 @@ class EngineConfig:
     use_torch_compile: bool = _speed(False, "compile the blocks")
 
     quantize: str | None = _approximation(None, "the weights of the denoisers' blocks", choices=("fp8", "int8"))
-    cache_method: str | None = _approximation(
-        None, f"one of {', '.join(CACHES)}", metavar="NAME", shortcuts={"use_fbcache": "fbcache"}
-    )
-    cache_config: Mapping[str, Any] | None = _approximation(
-        None, "with our names or cache-dit's", read=json_object, metavar="JSON"
-    )
     use_fp8_comms: bool = _approximation(False, "send queries, values and outputs as fp8")
     unet_mode: str | None = _approximation(
         None, "the second uses stale activations", choices=("full_sync", "corrected_async_gn")
@@ -98,7 +95,7 @@ class EngineConfig:
     expects_any_size: bool = False  # as a server does. Blocks are then compiled for all sizes at once.
 
     def __post_init__(self) -> None:
-        _ = self.source, self.cache, self.degrees  # For their errors.
+        _ = self.degrees, self.single_file or self.source  # For their errors.
         files = [self.transformer or "", self.transformer_2 or ""]
         is_quantised = any(file.endswith(".gguf") for file in files)
         conflicts = {
@@ -106,6 +103,9 @@ class EngineConfig:
             "A GGUF file cannot be sharded. Leave out --shard_dit.": self.is_sharded and is_quantised,
             "Quantised weights cannot be sharded. Leave out --shard_dit.": self.is_sharded and self.quantize,
             "--quantize is for the model's own denoisers. Give a GGUF file in its place.": self.quantize and any(files),
+            "--quantize is not for a single file. Give a folder or a hub id.": self.quantize and self.single_file,
+            "--model_config is for a --model that is a single file.": self.model_config and not self.single_file,
+            "--revision is for a model on the hub.": self.revision and Path(self.model_config or self.model).is_dir(),
             "--unet_warmup_steps needs --unet_mode.": self.unet_warmup_steps and not self.unet_mode,
             f"--node_rank must be less than --nnodes {self.nnodes}.": (self.node_rank or 0) >= self.nnodes,
         }
@@ -116,14 +116,31 @@ class EngineConfig:
             if (file := getattr(self, name)) and not Path(file).is_file():
                 raise UsageError(f"--{name} needs a file, and there is none at {file!r}.")
 
+    @property
+    def single_file(self) -> str | None:
+        return self.model if self.model.endswith(".safetensors") and Path(self.model).is_file() else None
+
     @cached_property
     def source(self) -> str:
-        """The model's folder or hub id."""
-        return resolve_model(self.model)[0]
+        """The folder or hub id that has the model or, for a single file, its configuration."""
+        return resolve_model(self._name)[0]
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
-        return {**resolve_model(self.model)[1], **self.own_defaults}
+        return {**resolve_model(self._name)[1], **self.own_defaults}
+
+    @cached_property
+    def _name(self) -> str:
+        if not self.single_file:
+            return self.model
+        from ..memory.single_file import guess_config
+
+        return self.model_config or guess_config(self.single_file)
+
+    def commits(self, *more: str) -> dict[str, str | None]:
+        """Of the model, of its other parts, and of these sources."""
+        others = filter(None, (self.controlnet, self.vae, *more))
+        return {source: commit_of(source) for source in others} | {self.source: commit_of(self.source, self.revision)}
 
     @property
     def is_sharded(self) -> bool:
@@ -133,16 +150,6 @@ class EngineConfig:
     def places_itself(self) -> bool:
         """Whether no flag says where the weights go."""
         return not (self.is_sharded or self.offload)
-
-    @cached_property
-    def cache(self) -> Cache | None:
-        if self.cache_method is None:
-            return None
-        kind, settings = CACHES[self.cache_method], self.cache_config or {}
-        known = [item.name for item in fields(kind)]
-        for name in settings.keys() - known:
-            raise UsageError(f"--cache_config has {name}, but {self.cache_method} takes only {', '.join(known)}.")
-        return kind(**settings)
 
     @cached_property
     def degrees(self) -> Degrees | None:

@@ -52,6 +52,7 @@ class Declaration:
     choices: tuple[str, ...] | None = None
     read: Callable[[str], Any] = str  # for a word that is no number. It raises UsageError with what is expected.
     metavar: str | None = None
+    flag: str | None = None  # where the field cannot have the flag's name
     also: tuple[str, ...] = ()  # other names for the flag
     shortcuts: Mapping[str, Any] = field(default_factory=dict)  # switches, each of which gives it a value
     has_own_flag: bool = True

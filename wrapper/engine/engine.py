@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 
 from ..degrees import Degrees, why_idle
 from ..errors import UsageError
-from ..hub import commit_of
 from ..memory.activations import Demand
 from ..memory.components import check_packages
 from ..memory.quantising import check_quantisation
@@ -125,13 +124,13 @@ class Engine:
         `largest` has the arguments of the largest call that may come, where they differ.
         """
         config, loras = self.config, (*settings.lora, *more_loras)
-        sources = filter(None, (config.source, config.controlnet, *(split_expert(lora)[1] for lora in loras)))
         checkpoint = Checkpoint(
             self.spec.pipeline_class(settings.inputs),
             self.spec.denoiser_classes,
             loras,
+            settings.scheduler,
             settings.flow_shift or config.defaults.get("flow_shift"),
-            {source: commit_of(source) for source in sources},
+            config.commits(*(split_expert(lora)[1] for lora in loras)),
             tuple(Demand.of(self._example | dict(more), self.spec.geometry) for more in [{}, *filter(None, [largest])]),
         )
         with self.advising():

@@ -1,7 +1,7 @@
 """Switching a pipeline among LoRAs from one call to the next."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from diffusers import DiffusionPipeline
 
@@ -17,23 +17,32 @@ class Loras:
     def __init__(self, pipe: DiffusionPipeline, lasting: Sequence[str], commits: Commits) -> None:
         self._pipe, self._lasting = pipe, lasting
         self._adapters: dict[str, str] = {}  # each LoRA's name, with the one that was used last at the end
-        self._names = (f"lora_{number}" for number in itertools.count())
+        self._names = (f"dit_wrapper_{number}" for number in itertools.count())
         self.active: object = ((), ())
         for lora in lasting:
             self._load(lora, commits)
+
+    @property
+    def loaded(self) -> Collection[str]:
+        return self._adapters.keys()
 
     def use(self, loras: tuple[str, ...], scales: tuple[float, ...], commits: Commits) -> None:
         if (loras, scales) == self.active:
             return
         names = [self._load(lora, commits) for lora in loras]
-        for lora in [lora for lora in self._adapters if lora not in (*loras, *self._lasting)][:-_MOST_IDLE]:
-            self._pipe.delete_adapters(self._adapters.pop(lora))
+        self.unload([lora for lora in self._adapters if lora not in (*loras, *self._lasting)][:-_MOST_IDLE])
         if names:
             self._pipe.enable_lora()
             self._pipe.set_adapters(names, list(scales) or None)
         else:
             self._pipe.disable_lora()
         self.active = loras, scales
+
+    def unload(self, loras: Iterable[str] | None = None) -> None:
+        """These, or all."""
+        for lora in self._adapters.keys() & set(self._adapters if loras is None else loras):
+            self._pipe.delete_adapters(self._adapters.pop(lora))
+            self.active = None
 
     def _load(self, lora: str, commits: Commits) -> str:
         if (name := self._adapters.pop(lora, None)) is None:

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..distributed.mesh import current_mesh
+from ..memory.placement import moves_weights
 from ..pool.worker import Worker
 from ..results.result import Result
 from ..runtime.watching import Step, watching_steps
@@ -14,7 +16,7 @@ from .config import EngineConfig
 from .pixels import results_of
 from .preparing import Checkpoint
 from .previews import is_due, preview
-from .runner import Runner, Text
+from .runner import Runner, Text, skipped_steps
 from .stopwatch import Stopwatch
 from .text_cache import TextCache
 
@@ -36,7 +38,7 @@ def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, work
     runner: Runner = worker.subject
 
     def show(step: Step) -> None:
-        if is_due(step, previews) and not runner.moves_models:  # Moving the models would take longer than it gains.
+        if is_due(step, previews) and not moves_weights(pipe):  # Moving the models would take longer than it gains.
             output = preview(pipe, arguments, step, "strength" in call.pipeline_defaults)
             worker.tell(results_of(output, pipe, call.fps)[0] if worker.world.should_save else None)
 
@@ -54,7 +56,8 @@ def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, work
         seconds.append(time.perf_counter() - start)
     grid = current_mesh().replica_grid
     shares, stages = () if grid.is_even else grid.weights, stopwatch.stop()
-    return [replace(result, seconds=tuple(seconds), stages=stages, shares=shares) for result in results]
+    facts: dict[str, Any] = {"crf": call.settings.crf, "skipped_steps": skipped_steps(pipe, call)}
+    return [replace(result, seconds=tuple(seconds), stages=stages, shares=shares, **facts) for result in results]
 
 
 def warm_up(call: Call, texts: Sequence[Text], calls: int, worker: Worker) -> None:

@@ -1,10 +1,8 @@
 """What a model's configuration says of it, before any weight is read."""
 
 import functools
-import importlib
-import inspect
 import runpy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,17 +15,15 @@ from ..degrees import Workload
 from ..errors import UsageError
 from ..families import check_is_plan
 from ..hub import commit_of
-from ..memory.components import class_names_in, dropped_by
+from ..memory.components import class_names_in
 from ..memory.geometry import USUAL_FRAMES, USUAL_SIDE, Geometry, first_setting
 from ..memory.modular import is_modular, modular_pipeline, read_index, saved_components
 from ..plans.registry import register_plan
 from ..plans.sizes import workload_of
 from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
-from ..traits import FULLER_PIPELINES
 from ..wrapping.division import plan_of
 from .config import EngineConfig
-
-_VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
+from .variants import defaults_of, variants_of, with_every_part
 
 
 class PipelineSpec:
@@ -35,7 +31,7 @@ class PipelineSpec:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config, model = config, config.source
-        self.revision = commit_of(model)
+        self.revision = commit_of(model, config.revision)
         self.index = read_index(model, self.revision)
         self.components = class_names_in(self.index)
         asked = _diffusers_class(config.pipeline) if config.pipeline else DiffusionPipeline
@@ -60,18 +56,11 @@ class PipelineSpec:
 
     @functools.cached_property
     def _variants(self) -> list[Any]:
+        stock = type(self.shell)
         if self.is_modular or self.config.pipeline:
-            return [self._with_every_part(type(self.shell))]
-        stem = type(self.shell).__name__.removesuffix("Pipeline") + ("ControlNet" if self.config.controlnet else "")
-        names = [f"{stem}{variant}Pipeline" for variant in _VARIANTS]
-        found = [name for name in names if hasattr(diffusers, name)] or names[:1]
-        return [self._with_every_part(_diffusers_class(name)) for name in found]
-
-    def _with_every_part(self, stock: type) -> type:
-        if stock.__name__ not in FULLER_PIPELINES or not dropped_by(stock, self.components):
-            return stock
-        module, name = FULLER_PIPELINES[stock.__name__]
-        return getattr(importlib.import_module(f"..{module}", __package__), name)
+            return [with_every_part(stock, self.components)]
+        name = stock.__name__.removesuffix("Pipeline") + "ControlNet" * bool(self.config.controlnet)
+        return variants_of(name, self.components) or [_diffusers_class(f"{name}Pipeline")]
 
     @functools.cached_property
     def _modular_defaults(self) -> dict[str, Any]:
@@ -148,13 +137,6 @@ class PipelineSpec:
                     spec.type_hint, spec.pretrained_model_name_or_path, spec.subfolder, spec.revision
                 )
         return shell
-
-
-@functools.cache
-def defaults_of(function: Callable[..., object]) -> dict[str, Any]:
-    parameters = list(inspect.signature(function).parameters.values())[1:]
-    named = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
-    return {item.name: None if item.default is item.empty else item.default for item in named}
 
 
 def _diffusers_class(name: str) -> type:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -9,22 +10,25 @@ import torch
 from diffusers import DiffusionPipeline
 from diffusers.hooks import apply_group_offloading
 
-from ..cache.feature import enable_cache
 from ..distributed.mesh import current_mesh
-from ..errors import UsageError
+from ..errors import CheckpointError, UsageError
 from ..families import parallelize
 from ..memory.activations import Demand
+from ..memory.checkpoint import load_whole
+from ..memory.components import class_names_in, dtypes_for
 from ..memory.fitting import Form, load_on_host, switch_on
 from ..memory.loading import load_pipeline
 from ..memory.mapped import map_single_file
+from ..memory.modular import folder_of, read_index
 from ..memory.sharding import shard_weights
+from ..memory.single_file import whole_pipelines_parts
 from ..memory.vae import divide_vae_in_calls, parallelize_vae
 from ..runtime.adapter import models_of, stepping_models_of
 from ..sdxl.sdxl_xfuser import parallelize_unet
 from ..wrapping.fp8 import enable_fp8_transfers
 from .config import EngineConfig
 from .loras import Commits
-from .pipeline_spec import defaults_of, register_own_plan
+from .pipeline_spec import register_own_plan
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Checkpoint:
     pipeline_class: type[DiffusionPipeline]
     denoiser_classes: dict[str, Any]  # by the component's name
     loras: tuple[str, ...]  # that stay loaded
+    scheduler: str | None
     flow_shift: float | None
     commits: Commits
     demands: tuple[Demand, ...]  # The first must fit. The weights are placed for the last that does.
@@ -58,23 +63,44 @@ def load(config: EngineConfig, checkpoint: Checkpoint, sharded: bool, limit: flo
     if config.attention_backend:
         for model in stepping_models_of(pipe):
             model.set_attention_backend(config.attention_backend)
-    if config.scheduler:
-        pipe.scheduler = getattr(diffusers, config.scheduler).from_config(pipe.scheduler.config)
     return pipe
 
 
 def given_parts(config: EngineConfig, denoiser_classes: Mapping[str, Any], commits: Commits) -> dict[str, Any]:
     """The components that flags put in place of the checkpoint's own."""
-    dtype, parts = getattr(torch, config.dtype), {}
+    dtype, revision, parts = getattr(torch, config.dtype), commits[config.source], dict[str, Any]()
+    index, first = read_index(config.source, revision), config.transformer
+    if config.single_file and "unet" in denoiser_classes:
+        own_class, place = getattr(diffusers, index["_class_name"]), {"config": config.source, "revision": revision}
+        parts = whole_pipelines_parts(own_class, config.single_file, dtype, **place)
+    else:  # A transformer is shared without its encoders.
+        first = first or config.single_file
     if config.controlnet:
         parts["controlnet"] = diffusers.AutoModel.from_pretrained(
             config.controlnet, torch_dtype=dtype, revision=commits[config.controlnet]
         )
-    for name, file in ((next(iter(denoiser_classes)), config.transformer), ("transformer_2", config.transformer_2)):
+    own = {"config": config.source, "config_revision": revision}
+    for name, file in ((next(iter(denoiser_classes)), first), ("transformer_2", config.transformer_2)):
         if file:
-            own = {"config": config.source, "config_revision": commits[config.source], "subfolder": name}
-            parts[name] = map_single_file(denoiser_classes[name], file, dtype, **own)
+            parts[name] = map_single_file(denoiser_classes[name], file, dtype, **own, subfolder=name)
+    if config.vae:
+        kinds = class_names_in(index)
+        vae_class, vae_dtype = getattr(diffusers, kinds["vae"]), dtypes_for(kinds, dtype)["vae"]
+        if Path(config.vae).is_file():
+            parts["vae"] = map_single_file(vae_class, config.vae, vae_dtype, **own, subfolder="vae")
+        else:
+            parts["vae"] = _vae_from(vae_class, config.vae, commits[config.vae], vae_dtype)
     return parts
+
+
+def _vae_from(vae_class: Any, source: str, revision: str | None, dtype: torch.dtype) -> Any:
+    """Its own folder, or a whole pipeline's."""
+    try:
+        read_index(source, revision)
+        subfolder = "vae"
+    except CheckpointError:
+        subfolder = ""
+    return load_whole(vae_class, folder_of(source, subfolder, revision), dtype)
 
 
 def form_of(config: EngineConfig, pipeline_class: type, revision: str | None) -> Form:
@@ -96,19 +122,6 @@ def offload(pipe: DiffusionPipeline, config: EngineConfig, device: torch.device)
         getattr(pipe, f"enable_{config.offload}_cpu_offload")(device=device)
 
 
-def variant_of(pipe: DiffusionPipeline, pipeline_class: type[DiffusionPipeline]) -> DiffusionPipeline:
-    """Another pipeline over the same models. `from_pipe` would convert them."""
-    given: dict[str, Any] = {**pipe.config, **pipe.components}
-    return pipeline_class(
-        **{name: given.get(name, default) for name, default in defaults_of(pipeline_class.__init__).items()}
-    )
-
-
-def add_cache(pipe: DiffusionPipeline, config: EngineConfig) -> None:
-    if config.cache:
-        enable_cache(pipe, config.cache)
-
-
 def divide(pipe: DiffusionPipeline, config: EngineConfig) -> None:
     if current_mesh().size == 1:
         return
@@ -127,7 +140,9 @@ def divide(pipe: DiffusionPipeline, config: EngineConfig) -> None:
         enable_fp8_transfers(pipe)
 
 
-def with_flow_shift(scheduler: Any, shift: float | None) -> Any:
+def scheduler_for(scheduler: Any, class_name: str | None, shift: float | None) -> Any:
+    """From the checkpoint's."""
+    scheduler = getattr(diffusers, class_name).from_config(scheduler.config) if class_name else scheduler
     if shift is None:
         return scheduler
     config = scheduler.config

@@ -35,10 +35,12 @@ def preview(pipe: DiffusionPipeline, arguments: dict[str, Any], step: Step, has_
 
     scheduler.step = jump
     vars(twin).update(scheduler=scheduler, **copy.deepcopy(guiders_of(pipe)))
-    changes = {
-        "num_inference_steps": 1,
-        "generator": torch.Generator().manual_seed(arguments["generator"].initial_seed()),
-    }
+    changes: dict[str, Any] = dict.fromkeys(
+        arguments.keys() & {"callback_on_step_end", "generator", "sigmas", "timesteps"}
+    )
+    changes["num_inference_steps"] = 1
+    if isinstance(generator := arguments.get("generator"), torch.Generator):
+        changes["generator"] = torch.Generator().manual_seed(generator.initial_seed())
     with watching_steps(), torch.random.fork_rng([estimate.device] if estimate.is_cuda else []):
         return twin(**arguments | changes | ({"strength": 1.0} if has_strength else {}))
 

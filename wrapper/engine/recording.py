@@ -19,9 +19,8 @@ class Recorder:
 
     def __init__(self, spec: PipelineSpec) -> None:
         self._spec, config = spec, spec.config
-        own = {"model": config.source, "cache_config": config.cache and asdict(config.cache)}
-        self._config_flags = decisive_values(config) | own
-        self._contents: dict[str, str] = {}
+        self._config_flags = decisive_values(config) | {"model": config.single_file or config.source}
+        self._contents = {config.source: spec.revision} if spec.revision else {}
         self._inputs: dict[str, str] = {}
 
     def recipe(self, call: Call) -> Recipe:
@@ -55,7 +54,13 @@ class Recorder:
 
     def _flags(self, settings: Settings) -> dict[str, Any]:
         inputs = tuple(f"{name}={file}" for name, files in settings.inputs.items() for file in files)
-        return given({**self._config_flags, **decisive_values(settings), "input": inputs})
+        cache = settings.cache
+        own = {
+            "input": inputs,
+            "cache_method": cache and settings.cache_method,
+            "cache_config": cache and asdict(cache),
+        }
+        return given({**self._config_flags, **decisive_values(settings), **own})
 
     def _hash_of(self, file: str) -> str:
         if isinstance(file, Upload):  # A server would keep them for ever.

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..cache.settings import CACHES, Cache
 from ..errors import UsageError
 from .declarations import Range, declarations_of, declaring, json_object
 
@@ -17,6 +19,7 @@ _SIDE, _SCALE = Range(int, 8, 16_384), Range(float, 0)
 WHAT_TO_MAKE = "what to make (unless given, the model's own defaults)"
 _setting = declaring(WHAT_TO_MAKE, is_decisive=True)
 _argument = declaring(WHAT_TO_MAKE, is_decisive=True, is_argument=True)
+_approximation = declaring("approximations", is_decisive=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +35,13 @@ class Settings:
     guidance_scale_2: float | None = _argument(None, "the same for a second expert", limit=_SCALE)
     true_cfg_scale: float | None = _argument(None, "above 1, it guides away from the negative prompt", limit=_SCALE)
     strength: float | None = _argument(None, "how much of an input to redraw", limit=Range(float, 0, 1))
-    flow_shift: float | None = _setting(None, "of the scheduler", limit=_SCALE)
+    flow_shift: float | None = _setting(None, "of the scheduler", limit=Range(float, 0.01, 1000))
+    scheduler: str | None = _setting(None, "one of diffusers', with the model's settings", metavar="CLASS")
     fps: int | None = _setting(None, "frames a second", limit=Range(int, 1, 1000), is_for_videos=True)
+    crf: int | None = _setting(
+        None, "a video's loss, of which 0 is the least (17)", limit=Range(int, 0, 51), is_for_videos=True
+    )
+    lossless_frames: bool = _setting(False, "also save each frame of a video as a PNG")
     lora: tuple[str, ...] = _setting(
         (), "hub ids, folders or files. transformer:LORA and transformer_2:LORA are for one expert", metavar="LORA"
     )
@@ -42,6 +50,12 @@ class Settings:
     truncate_prompts: bool = _setting(False, "cut a prompt that is too long for the model, and do not refuse it")
     pipeline_arguments: Mapping[str, Any] | None = _setting(
         None, 'more arguments, as in {"eta": 0.5}', read=json_object, metavar="JSON"
+    )
+    cache_method: str | None = _approximation(
+        None, f"one of {', '.join(CACHES)}, or none", metavar="NAME", shortcuts={"use_fbcache": "fbcache"}
+    )
+    cache_config: Mapping[str, Any] | None = _approximation(
+        None, "with our names or cache-dit's", read=json_object, metavar="JSON"
     )
     inputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the files for each picture or video argument
 
@@ -57,6 +71,19 @@ class Settings:
             raise UsageError("Give one `lora_scale` for each `lora`.")
         for name in (self.pipeline_arguments or {}).keys() & {"output_type", "generator"}:
             raise UsageError(f"The command sets `{name}` itself. Leave it out.")
+        _ = self.cache  # For its errors.
+
+    @cached_property
+    def cache(self) -> Cache | None:
+        settings = self.cache_config or {}
+        if self.cache_method == "none" or (self.cache_method is None and not settings):
+            return None
+        if (kind := CACHES.get(self.cache_method or "")) is None:
+            raise UsageError(f"--cache_method must be one of {', '.join(CACHES)}, not {self.cache_method!r:.40}.")
+        known = [item.name for item in fields(kind)]
+        for name in settings.keys() - known:
+            raise UsageError(f"--cache_config has {name:.40}, but {self.cache_method} takes only {', '.join(known)}.")
+        return kind(**settings)
 
 
 # The settings that are a single number, which a sheet's row and a request's body give as the flags do.

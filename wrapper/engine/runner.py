@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers import DiffusionPipeline
 
+from ..cache.feature import cache_summary, disable_cache, enable_cache
 from ..distributed.mesh import current_mesh
 from ..distributed.world import World
 from ..errors import UsageError
@@ -27,10 +28,10 @@ from . import preparing
 from .calls import Call
 from .config import EngineConfig
 from .loras import Loras
-from .pipeline_spec import defaults_of
 from .pixels import output_type_for, pixels_of
 from .stopwatch import Stopwatch
 from .text_cache import TextCache, text_sites
+from .variants import defaults_of, variant_of
 
 
 class Text(NamedTuple):
@@ -51,7 +52,7 @@ class Runner:
         self.pipe = preparing.load(config, checkpoint, sharded, min(limits))
         self._loras = Loras(self.pipe, checkpoint.loras, checkpoint.commits)
         self._scheduler, self._guider = self.pipe.scheduler, guiders_of(self.pipe).get("guider")
-        preparing.with_flow_shift(self._scheduler, checkpoint.flow_shift)  # It raises before the first call.
+        preparing.scheduler_for(self._scheduler, checkpoint.scheduler, checkpoint.flow_shift)  # For its errors.
         self._placing = fit(self.pipe, limits, mesh) if config.places_itself else None
         if config.offload:
             preparing.offload(self.pipe, config, world.device)
@@ -59,7 +60,7 @@ class Runner:
             self.pipe.to(world.device)
         self._variants, self._is_divided = {checkpoint.pipeline_class: self.pipe}, False
         self._set_up(self.pipe)
-        self._last_used = self.pipe
+        self.last_used = self.pipe
 
     def compile(self) -> None:
         if self.config.use_torch_compile:
@@ -83,16 +84,15 @@ class Runner:
                     say(f"Note: The largest request that is allowed would be refused. {error}")
             self._placing.place(self.pipe, self._demands[0], mesh_of(self.pipe))
 
-    @property
-    def moves_models(self) -> bool:
-        placement = None if self._placing is None else self._placing.placement
-        return bool(self.config.offload) or (placement is not None and placement.kind not in ("resident", "shared"))
-
     def prepare(self, call: Call, texts: Sequence[Text]) -> tuple[DiffusionPipeline, dict[str, Any]]:
         """The pipeline, with all that is no argument set for this call, and the arguments."""
         settings, pipe, arguments = call.settings, self._variant(call.pipeline_class), dict(call.arguments)
         self._loras.use(settings.lora, settings.lora_scale, call.commits)
-        pipe.scheduler = preparing.with_flow_shift(self._scheduler, settings.flow_shift)
+        pipe.scheduler = preparing.scheduler_for(self._scheduler, settings.scheduler, settings.flow_shift)
+        if settings.cache is None:
+            disable_cache(pipe)
+        else:
+            enable_cache(pipe, settings.cache)
         if self._guider is not None and "guidance_scale" not in defaults_of(type(pipe).__call__):
             scale = {"guidance_scale": arguments.pop("guidance_scale")} if "guidance_scale" in arguments else {}
             pipe.guider = self._guider.new(**scale)
@@ -133,7 +133,6 @@ class Runner:
 
     def _set_up(self, pipe: DiffusionPipeline) -> None:
         hide_progress_bars(pipe)
-        preparing.add_cache(pipe, self.config)
         take_over_calls(pipe)  # So that its steps can be watched, on one rank too.
         if self._placing is not None:
             self._placing.add_to(pipe)
@@ -142,10 +141,16 @@ class Runner:
 
     def _variant(self, pipeline_class: type[DiffusionPipeline]) -> DiffusionPipeline:
         if pipeline_class not in self._variants:
-            self._variants[pipeline_class] = preparing.variant_of(self.pipe, pipeline_class)
+            self._variants[pipeline_class] = variant_of(self.pipe, pipeline_class)
             self._set_up(self._variants[pipeline_class])
         pipe = self._variants[pipeline_class]
-        if pipe is not self._last_used and self.config.offload == "model":  # A pipeline frees only what it has hooked.
+        if pipe is not self.last_used and self.config.offload == "model":  # A pipeline frees only what it has hooked.
             preparing.offload(pipe, self.config, self.world.device)
-        self._last_used = pipe
+        self.last_used = pipe
         return pipe
+
+
+def skipped_steps(pipe: DiffusionPipeline, call: Call) -> tuple[int, int]:
+    """In how many steps of the last call a cache left out blocks, and how many there were, over its branches."""
+    branches = cache_summary(pipe) if call.settings.cache else []
+    return sum(len(branch.skipped_steps) for branch in branches), sum(branch.steps for branch in branches)

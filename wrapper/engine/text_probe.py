@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from ..compat import on_the_cpu, tree_leaves
 from ..memory.modular import saved_components
 from ..runtime.adapter import is_text_encoder
-from .pipeline_spec import PipelineSpec, defaults_of
+from .pipeline_spec import PipelineSpec
+from .variants import defaults_of
 
 _FILLER = " ".join("z" * 8192)  # A limit beyond this counts as none.
 _OFFSET = 0.5  # added to each id, so that the padding of embeddings is none

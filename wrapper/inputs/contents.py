@@ -36,6 +36,12 @@ def content_of(source: str) -> str:
     return hashlib.sha256(json.dumps(listing, sort_keys=True).encode()).hexdigest()
 
 
+def is_all_here(source: str) -> bool:
+    """Whether it is a file or a folder, and loading it would fetch nothing from the hub."""
+    path = Path(source)
+    return path.is_file() or (path.is_dir() and all(map(os.path.exists, _parts_of(path)[1])))
+
+
 def sha256_of(file: str) -> str:
     digest = hashlib.sha256()
     with open_input(file) as opened:

@@ -186,5 +186,13 @@ class Placing(Feature):
         self._shards = None
 
 
+def moves_weights(pipe: DiffusionPipeline) -> bool:
+    """Whether its models take turns on the card."""
+    placement = getattr(placing_of(pipe), "placement", None)
+    if placement is None:
+        return any(map(is_offloaded, named_models(pipe).values()))
+    return placement.kind not in ("resident", "shared")
+
+
 def placing_of(pipe: DiffusionPipeline) -> Placing | None:
     return feature_of(pipe, Placing)

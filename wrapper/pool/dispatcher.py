@@ -1,6 +1,7 @@
 """The thread that deals a pool's tasks to its ranks, and starts the ranks again when they are lost or out of step."""
 
 import logging
+import os
 import socket
 import threading
 import time
@@ -13,10 +14,10 @@ from typing import Any
 
 from ..costs import Hardware
 from ..degrees import Degrees
-from ..errors import RankError, StateError
+from ..errors import ArgumentTypeError, RankError, StateError
 from . import wire
 from .ranks import Ranks
-from .tasks import Failure, Task, error_from, message_for
+from .tasks import Failure, Task, Unsendable, error_from, message_for
 from .wire import Kind
 
 _logger = logging.getLogger("wrapper")
@@ -45,7 +46,8 @@ class Dispatcher:
         self._new_ranks, self._may_restart = new_ranks, may_restart
         self._replicas: list[range] = []  # from the fastest
         self._is_set_up = False
-        self._history: list[wire.Parts] = []
+        self._history: list[tuple[str, wire.Parts]] = []  # the lasting tasks, with their names
+        self._process = os.getpid()
         self._queue: deque[Task] = deque()
         self._runs: list[_Run] = []
         self._fault: Exception | None = None  # for which the present ranks take no more tasks
@@ -79,9 +81,25 @@ class Dispatcher:
 
     def repeat_after_restarts(self, task: Task) -> None:
         """One for all that has ended well."""
-        self._history.append(task.message)
+        message = wire.on_disk(task.message)
+        with self._lock:
+            self._history = [item for item in self._history if not task.name or item[0] != task.name]
+            self._history.append((task.name, message))
+
+    @property
+    def lasting_names(self) -> list[str]:
+        return [name for name, _ in self._history if name]
+
+    def forget(self, name: str) -> None:
+        with self._lock:
+            self._history = [item for item in self._history if item[0] != name]
 
     def submit(self, task: Task) -> Task:
+        if os.getpid() != self._process:  # The lock may have been held as the process forked.
+            raise StateError(
+                "This pool belongs to the process from which this one was forked. Make the pool after the fork, "
+                "and leave out gunicorn's --preload."
+            )
         with self._lock:
             if self._is_closed:
                 raise StateError("This pool is closed. Make another.")
@@ -97,6 +115,8 @@ class Dispatcher:
 
     def cancel(self, task: Task) -> None:
         """A call that has begun stops after its present step."""
+        if os.getpid() != self._process:
+            return
         with self._lock:
             task.is_cancelled = True
             if task in self._queue:
@@ -106,6 +126,8 @@ class Dispatcher:
 
     def close(self, reason: str = "", hurry: bool = False) -> None:
         """Ranks that are not ours raise with `reason`, if there is one. Unless in a `hurry`, late ones hear it too."""
+        if os.getpid() != self._process:
+            return
         with self._lock:
             if not self._is_closed:
                 self._farewell_deadline = 0 if hurry or self._may_restart else time.monotonic() + _FAREWELL_SECONDS
@@ -158,14 +180,19 @@ class Dispatcher:
         ranks.start(
             lambda: not self._is_closed or (not ranks.are_all_ours and time.monotonic() < self._farewell_deadline)
         )
-        for message in self._history:
-            task = Task(message)
+        for name, message in list(self._history):
+            task = Task(message, wants_result=False)
             if not self._is_closed:
                 self._begin(task, range(ranks.count), ranks)
             while self._runs and not self._is_closed:
                 self._listen(ranks)
-            if task.future.done():
-                task.future.result()
+            if task.future.done() and (error := task.future.exception()):
+                if not name:
+                    raise error
+                raise StateError(
+                    f"The ranks have started again, and could not repeat the apply {name!r}: {type(error).__name__}: "
+                    f"{error}. Mend its cause, or call pool.forget({name!r}). The next call then tries again."
+                ) from error
         self.is_ready = True
 
     def _serve(self, ranks: Ranks) -> None:
@@ -224,21 +251,26 @@ class Dispatcher:
 
     def _finish(self, run: _Run) -> None:
         self._runs.remove(run)
-        try:
-            if run.failures:
-                raise error_from(run.failures)
-            result, run.task.ended_at = wire.unpack(run.result), time.monotonic()
-        except Exception as error:
+        task = run.task
+        task.ended_at = time.monotonic()
+        if run.failures:
+            error = error_from(run.failures)
             name = type(error).__name__
             if not all(failure.is_in_step for failure in run.failures):
                 self._break(error, f"The ranks are out of step after {name}.")
-            elif run.task.is_lasting:  # Only new ranks are sure to have none of it, as those of a later restart will.
+            elif task.is_lasting:  # Only new ranks are sure to have none of it, as those of a later restart will.
                 self._break(error, f"A function has raised {name}, and what it had changed must be undone.")
-            run.task.future.set_exception(error)
-        else:
-            if run.task.is_lasting:
-                self._history.append(run.task.message)
-            run.task.future.set_result(result)
+            return task.future.set_exception(error)
+        if task.is_lasting:
+            self.repeat_after_restarts(task)
+        try:
+            result = wire.unpack(run.result)
+        except Exception as error:
+            result = Unsendable(str(error))
+        if isinstance(result, Unsendable) and task.wants_result:
+            message = f"It has run, but its result cannot be sent from the ranks: {result.reason}. Return plain data."
+            return task.future.set_exception(ArgumentTypeError(message))
+        task.future.set_result(result)
 
     def _break(self, error: Exception, reason: str) -> None:
         if self.is_ready and self._will_restart:

@@ -15,6 +15,12 @@ class Progress(NamedTuple):
     total: int
 
 
+class Unsendable(NamedTuple):
+    """In place of the result of a task that has ended well."""
+
+    reason: str
+
+
 class Failure(NamedTuple):
     rank: int
     error: Exception | None  # None if the task was cancelled
@@ -29,6 +35,8 @@ class Task:
     message: wire.Parts
     is_for_all: bool = False  # or for one replica
     is_lasting: bool = False  # One for all that changes the ranks is repeated after a restart.
+    name: str = ""  # by which a lasting one of the user's can be forgotten
+    wants_result: bool = True
     on_event: Callable[[Any], None] = lambda _: None
     future: Future[Any] = field(default_factory=Future)
     is_cancelled: bool = False

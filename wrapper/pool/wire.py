@@ -7,6 +7,7 @@ import os
 import pickle
 import socket
 import struct
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -108,6 +109,18 @@ def _mapped(descriptor: int, size: int) -> np.ndarray:
     return torch.from_file(f"/proc/self/fd/{descriptor}", False, size, dtype=torch.uint8, device="cpu").numpy()
 
 
+def on_disk(parts: Parts) -> Parts:
+    """For a message that is kept long. Large parts then take no memory until they are read."""
+
+    def stored(part: Any) -> Any:
+        with tempfile.TemporaryFile() as file:
+            file.write(part)
+            file.flush()
+            return _mapped(file.fileno(), len(part)).data
+
+    return [stored(part) if len(part) > _PIECE_BYTES else part for part in parts]
+
+
 def pack(value: object, *, copy: bool = False) -> Parts:
     """Unless `copy`, arrays and tensors are sent from where they lie, and must not change until then."""
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
@@ -124,7 +137,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-            numbers = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+            numbers = flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy()  # One number may have any stride.
             return _tensor, (numbers, value.dtype, tuple(value.shape))
         if type(value) is np.ndarray and not value.flags.c_contiguous:
             # A video's channels come last only in name, and putting them there would be a slow copy.

@@ -20,7 +20,7 @@ from ..errors import RankError
 from ..runtime.watching import Step
 from ..wrapping.repeating import repeating
 from . import wire
-from .tasks import Failure, Progress
+from .tasks import Failure, Progress, Unsendable
 from .wire import Channel, Kind
 
 _INVITATION_KEY = "dit-wrapper/pool"
@@ -97,12 +97,15 @@ class Worker:
         had_groups = is_initialized()
         try:
             result = repeating(attempt)
-            return Kind.RESULT, wire.pack(result if self.world.should_save else None)
         except BaseException as error:
             mesh = current_mesh() if had_groups and is_initialized() else None
             is_in_step = mesh is not None and not (mesh.monitor and mesh.monitor.fault) and _card_works()
             kept = None if isinstance(error, _Cancelled) else _portable(error)
             return Kind.FAILURE, wire.pack(Failure(self._rank, kept, traceback.format_exc(), is_in_step))
+        try:
+            return Kind.RESULT, wire.pack(result if self.world.should_save else None)
+        except Exception as error:
+            return Kind.RESULT, wire.pack(Unsendable(str(error)))
 
     def _listen(self) -> None:
         cancelled = threading.Event()

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,7 @@ class Entry:
     name: str
     size: tuple[int, int]  # its width and its height
     flags: dict[str, Any]  # that make it again, from any folder. None are left if an editor has dropped the record.
+    unrecorded: str  # what else has decided it, if anything
     order: tuple[float, int]  # The newest run comes first, with its results as they were asked for.
 
 
@@ -43,23 +44,28 @@ def newest_in(folder: Path, most: int) -> Listing:
     for file in filter(lambda file: RESULT.fullmatch(file.name), os.scandir(folder)):
         with suppress(OSError):  # Someone may be sorting them out.
             times[file.name] = file.stat().st_mtime
+    return read_entries(folder, sorted(times, key=times.__getitem__)[-most:])._replace(total=len(times))
+
+
+def read_entries(folder: Path, names: Sequence[str]) -> Listing:
     origins, entries, damaged = dict(_origins(folder)), [], []
-    for name in sorted(times, key=times.__getitem__)[-most:]:
-        origin = origins.get(name.partition(".")[0], _Origin(times[name], 0, ""))  # A run that is killed leaves none.
+    for name in names:
         try:
             size, comment = read_header(folder / name)
+            origin = origins.get(name.partition(".")[0]) or _Origin((folder / name).stat().st_mtime, 0, "")
         except (OSError, ValueError, SyntaxError, IndexError, av.FFmpegError):
             damaged.append(name)
             continue
-        flags: dict[str, Any] = {}
-        with suppress(ValueError, KeyError, TypeError, AttributeError):
+        flags, unrecorded = dict[str, Any](), ""
+        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             flags = _from_anywhere(flags_that_remake(json.loads(comment)), origin.working_directory)
-        entries.append(Entry(name, size, flags, (-origin.began_at, origin.place)))
-    return Listing(entries, damaged, len(times))
+            unrecorded = ", ".join(json.loads(comment).get("unrecorded", ()))
+        entries.append(Entry(name, size, flags, unrecorded, (-origin.began_at, origin.place)))
+    return Listing(entries, damaged, len(names))
 
 
 def _origins(folder: Path) -> Iterator[tuple[str, _Origin]]:
-    """For each result's stem. A later run's come later."""
+    """For each result's stem. A later run's come later, and a run that was killed has left none."""
     runs = []
     for file in filter(lambda file: _TIMINGS.fullmatch(file.name), os.scandir(folder)):
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):

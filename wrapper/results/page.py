@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from .folder import Folder, write_whole
 from .listing import Entry, Listing, newest_in
-from .records import NAMING_WEIGHTS, listed
+from .records import NAMING_WEIGHTS, listed, words_for
 
 MOST_SHOWN = 5000
 _START = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="dit-wrapper">\n'
@@ -34,13 +34,7 @@ def write_page(folder: Folder) -> Path:
 
 
 def command_for(flags: dict[str, Any]) -> str:
-    """With `=`, a value may begin with a dash."""
-    words = ["dit-wrapper"]
-    for name, value in flags.items():
-        for item in value if isinstance(value, list) else [value]:
-            text = json.dumps(item) if isinstance(item, dict) else item
-            words.append(f"--{name}" if item is True else f"--{name}={text}")
-    return shlex.join(words)
+    return shlex.join(["dit-wrapper", *words_for(flags)])
 
 
 def _notes(listing: Listing) -> Iterator[str]:

@@ -11,7 +11,7 @@ from json.encoder import encode_basestring_ascii as as_json
 from typing import Any
 
 FORMAT = 1
-NAMING_WEIGHTS = ("model", "transformer", "transformer_2", "controlnet", "plan", "lora")  # of the flags
+NAMING_WEIGHTS = ("model", "model_config", "transformer", "transformer_2", "vae", "controlnet", "plan", "lora")  # flags
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,16 @@ def flags_that_remake(record: Mapping[str, Any]) -> dict[str, Any]:
     may_be_cut = max(len(flags.get(name, "").encode(errors="replace")) for name in ("prompt", "negative_prompt")) >= 75
     is_unasked = "contents" not in record and "max_sequence_length" not in flags
     return flags | {"truncate_prompts": True} if may_be_cut and is_unasked else flags
+
+
+def words_for(flags: Mapping[str, Any]) -> list[str]:
+    """With `=`, a value may begin with a dash."""
+    words = []
+    for name, value in flags.items():
+        for item in value if isinstance(value, list) else [value]:
+            text = json.dumps(item) if isinstance(item, dict) else item
+            words.append(f"--{name}" if item is True else f"--{name}={text}")
+    return words
 
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import struct
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import av
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
+from ..errors import UsageError
 from .stages import Stages
 from .videos import USUAL_FPS, encode_mp4
 
@@ -26,6 +28,8 @@ class Result:
     fps: int = USUAL_FPS
     sound: np.ndarray | None = None  # (channels, samples)
     sampling_rate: int = 0
+    crf: int | None = None
+    skipped_steps: tuple[int, int] = (0, 0)  # in which a cache left blocks out, and all steps
     seconds: tuple[float, ...] = ()  # of the call that made it, each time that it was made
     stages: Stages = field(default_factory=dict)  # of the last of those calls
     shares: tuple[int, ...] = ()  # of the ranks that made it, if they were unequal
@@ -42,7 +46,7 @@ def encode(result: Result, record: dict[str, Any], kind: str = "png", quality: i
         record = record | {"shares": result.shares}
     levels, comment, file = result.as_bytes().pixels, json.dumps(record), io.BytesIO()
     if levels.ndim == 4:
-        return encode_mp4(levels, result.fps, comment, result.sound, result.sampling_rate), ".mp4"
+        return encode_mp4(levels, result.fps, comment, result.sound, result.sampling_rate, result.crf), ".mp4"
     if kind == "png":
         notes = PngImagePlugin.PngInfo()
         notes.add_text("Comment", comment)
@@ -60,7 +64,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_header(path: Path) -> tuple[tuple[int, int], str]:
     """A result's width and height, and its comment."""
-    if path.suffix == ".png":
+    if path.suffix.lower() == ".png":
         with PngImagePlugin.PngImageFile(path) as picture:
             return picture.size, picture.info.get("Comment", "")
     with path.open("rb") as opened, av.open(opened, "r", "mp4") as video:
@@ -81,3 +85,23 @@ def _in_segments(exif: bytes) -> bytes:
         _EXIF_START + body[start : start + _JPEG_SEGMENT_BYTES] for start in range(0, len(body), _JPEG_SEGMENT_BYTES)
     )
     return b"".join(b"\xff\xe1" + struct.pack(">H", 2 + len(piece)) + piece for piece in pieces)
+
+
+def save_picture(image: Image.Image, path: str | os.PathLike[str]) -> None:
+    """Write a PNG with the record that a pool has given the picture, as the command's results have theirs.
+
+    Args:
+        image: From a call of a `Pool`. Its record has the prompt and the settings, and `dit-wrapper --from` reads it.
+        path: Of the PNG.
+
+    Raises:
+        UsageError: The picture has no record, as after most edits.
+
+    Example:
+        >>> wrapper.save_picture(pool("A fox in the snow").images[0], "fox.png")
+    """
+    if "Comment" not in image.info:
+        raise UsageError("This picture has no record. Save one that a pool has made, or use its own save().")
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Comment", image.info["Comment"])
+    image.save(path, "png", pnginfo=notes)

@@ -32,14 +32,20 @@ def save_video(frames: np.ndarray | Sequence[Image.Image], path: str | os.PathLi
 
 
 def encode_mp4(
-    frames: np.ndarray, fps: int, comment: str = "", sound: np.ndarray | None = None, sampling_rate: int = 0
+    frames: np.ndarray,
+    fps: int,
+    comment: str = "",
+    sound: np.ndarray | None = None,
+    sampling_rate: int = 0,
+    crf: int | None = None,
 ) -> bytes:
     """`frames` are bytes (frames, rows, columns, channels), and `sound` is (channels, samples)."""
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:  # To move the index, ffmpeg opens it again by its name.
         with av.open(file.name, "w", options={"movflags": "+faststart"}) as video:
             video.metadata["comment"] = comment
             height, width = frames.shape[1:3]
-            stream = video.add_stream("libx264", fps, {"crf": CRF, **_BT709}, width=width, height=height)
+            options = {"crf": CRF if crf is None else str(crf), **_BT709}
+            stream = video.add_stream("libx264", fps, options, width=width, height=height)
             if sound is not None:
                 layout = "mono" if len(sound) == 1 else "stereo"
                 audio = video.add_stream("aac", sampling_rate, layout=layout)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from importlib.metadata import version
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -42,7 +43,9 @@ def create_app(service: Service, store: VideoStore) -> FastAPI:
         if config.api_key and not secrets.compare_digest(given.encode("latin-1"), config.api_key.encode()):
             raise Refusal(401, "Send the server's key as `Authorization: Bearer KEY`.", "invalid_api_key")
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(check_site)])
+    app = FastAPI(
+        title="dit-wrapper", version=version("dit-wrapper"), openapi_url=None, dependencies=[Depends(check_site)]
+    )
     app.add_middleware(Counting, registry=registry)
     for kind in (Refusal, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _in_openais_form)
@@ -50,6 +53,10 @@ def create_app(service: Service, store: VideoStore) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         return JSONResponse({"status": service.status}, 200 if service.status == "ready" else 503)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def description() -> Response:
+        return JSONResponse(app.openapi())
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -98,4 +105,6 @@ async def _in_openais_form(request: Request, error: Exception) -> Response:
         return Refusal(error.status_code, f"{error.detail}.", "invalid_request").response()
     if isinstance(error, ClientDisconnect):
         return Refusal(499, "The client has left.", "cancelled").response()
-    return unexpected(error).response()
+    response = unexpected(error).response()  # It is sent from outside all middleware.
+    response.headers["x-request-id"] = request.scope.get("request_id", "")
+    return response

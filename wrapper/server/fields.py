@@ -5,6 +5,8 @@ import base64
 import json
 import math
 import re
+from collections import Counter
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Request
@@ -42,9 +44,22 @@ def _content(value: Any) -> bytes:
     raise UsageError("must be an uploaded file or a data: URL. No other address, path or file id is opened")
 
 
+def _json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise UsageError("is nested too deeply") from None
+
+
+def _size(value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"auto|[0-9]{1,9}x[0-9]{1,9}", size := value.strip().lower())):
+        raise UsageError('must be "auto", or a width and a height such as "1024x768"')
+    return size
+
+
 def _listed(value: Any) -> Any:
     if isinstance(value, str) and value.startswith(("[", "{")):  # A form's values are all text.
-        value = json.loads(value)
+        value = _json(value)
     return value if isinstance(value, list) else [value]
 
 
@@ -65,7 +80,15 @@ class Lora(BaseModel):
 def _numbers(for_videos: bool) -> dict[str, Any]:
     """A field for each of the settings that is a number, with its declared type and limits."""
     return {
-        name: (limit.kind | None, Field(None, ge=limit.least, le=limit.most if limit.most < math.inf else None))
+        name: (
+            limit.kind | None,
+            Field(
+                None,
+                ge=limit.least,
+                le=limit.most if limit.most < math.inf else None,
+                description=declarations_of(Settings)[name].help,
+            ),
+        )
         for name, limit in NUMBERS.items()
         if declarations_of(Settings)[name].is_for_videos == for_videos
     }
@@ -82,7 +105,10 @@ class Fields(_Numbers):
     prompt: _Text
     negative_prompt: _Text | None = None
     model: Annotated[str, BeforeValidator(str)] = ""  # Any that is not a LoRA's name means the one that is loaded.
-    size: str = Field("auto", pattern=r"^(auto|[0-9]{1,9}x[0-9]{1,9})$")
+    size: Annotated[str, BeforeValidator(_size)] = "auto"
+    scheduler: Annotated[str, Field(max_length=100)] | None = None
+    cache_method: Annotated[str, Field(max_length=100)] | None = None
+    cache_config: Annotated[dict[str, int | float | None], BeforeValidator(_json)] | None = None
     seed: int | None = Field(None, ge=0, le=int(SEED.most) - MOST_RESULTS)
     truncate_prompts: bool = False
     lora: Annotated[list[Annotated[Lora, BeforeValidator(_named)]], BeforeValidator(_listed)] | None = None
@@ -99,6 +125,10 @@ class ImageFields(Fields):
     background: Literal["auto", "opaque", "transparent"] = "auto"
     stream: bool = False
     partial_images: int = Field(0, ge=0, le=3)
+    control_image: _File | None = None
+
+    def files(self) -> dict[str, list[bytes]]:
+        return {} if self.control_image is None else {"control_image": [self.control_image]}
 
 
 class EditFields(ImageFields):
@@ -106,7 +136,7 @@ class EditFields(ImageFields):
     mask: _File | None = None
 
     def files(self) -> dict[str, list[bytes]]:
-        return {"image": self.image} | ({} if self.mask is None else {"mask_image": [self.mask]})
+        return super().files() | {"image": self.image} | ({} if self.mask is None else {"mask_image": [self.mask]})
 
 
 class VideoFields(Fields, _VideoNumbers):
@@ -119,9 +149,10 @@ class VideoFields(Fields, _VideoNumbers):
         return {"video" if self.input_reference[4:8] == b"ftyp" else "image": [self.input_reference]}
 
 
-async def read_fields(request: Request, kind: type[_Fields]) -> _Fields:
+async def read_fields(request: Request, kind: type[_Fields], note_bytes: Callable[[int], None]) -> _Fields:
+    """`note_bytes` is told how many have arrived, and may refuse more."""
     try:
-        given = await asyncio.wait_for(_read(Request(request.scope, _Limited(request))), _UPLOAD_SECONDS)
+        given = await asyncio.wait_for(_read(Request(request.scope, _Limited(request, note_bytes))), _UPLOAD_SECONDS)
     except asyncio.TimeoutError:
         raise Refusal(408, f"The request did not arrive within {_UPLOAD_SECONDS} s.", "timeout") from None
     given = {"image" if name == "images" else name: value for name, value in given.items() if value is not None}
@@ -138,51 +169,61 @@ async def read_fields(request: Request, kind: type[_Fields]) -> _Fields:
 class _Limited:
     """Receives a request's body, up to the limit."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._bytes = request, 0
+    def __init__(self, request: Request, note_bytes: Callable[[int], None]) -> None:
+        self._request, self._note_bytes, self._bytes = request, note_bytes, 0
 
     async def __call__(self) -> Message:
         if max(self._bytes, int(self._request.headers.get("content-length", 0))) <= MOST_BODY_BYTES:
             message = await self._request.receive()
             self._bytes += len(message.get("body", b""))
             if self._bytes <= MOST_BODY_BYTES:
+                self._note_bytes(self._bytes)
                 return message
         raise Refusal(413, f"A request may have {MOST_BODY_BYTES >> 20} MiB. Send smaller files.", "too_large")
 
 
 async def _read(request: Request) -> dict[str, Any]:
-    if not request.headers.get("content-type", "").startswith(("multipart/", "application/x-www-form")):
+    kind = request.headers.get("content-type", "")
+    is_form = kind.startswith("multipart/") or (
+        kind.startswith("application/x-www-form") and not (await request.body()).lstrip().startswith(b"{")
+    )  # curl's -d gives JSON the type of a form.
+    if not is_form:
         try:
             return {**await request.json()}
         except (ValueError, TypeError, RecursionError):
             raise invalid('The body must be a JSON object, such as {"prompt": "A fox"}, or a form.') from None
-    given: dict[str, Any] = {}
     try:
         async with request.form(max_files=MOST_IMAGES + 1, max_fields=100, max_part_size=MOST_BODY_BYTES) as form:
-            for key, item in form.multi_items():
-                _add(given, key, await item.read() if isinstance(item, UploadFile) else item)
+            pairs = [
+                (key, await item.read() if isinstance(item, UploadFile) else item) for key, item in form.multi_items()
+            ]
     except HTTPException as error:
         raise invalid(f"The form cannot be read: {error.detail}") from None
     except ValueError as error:
         raise invalid(f"The form cannot be read: {error}") from None
-    if not given:  # curl's -d gives JSON the type of a form.
-        raise invalid("The form is empty. For JSON, send the header Content-Type: application/json.")
-    return given
+    return _nested(pairs)
 
 
-def _add(given: dict[str, Any], key: str, value: Any) -> None:
-    """A form spells a list as `name[]`, an object as `name[key]`, and a list of objects as `name[][key]`."""
-    name, *parts = re.split(r"\]?\[|\]$", key)
-    inner = next(filter(None, parts), "")
-    if not parts and name not in given:
-        given[name] = value
-        return
-    items = given[name] = given[name] if isinstance(given.get(name), list) else [given[name]] if name in given else []
-    if not inner:
-        items.append(value)
-    elif items and isinstance(items[-1], dict) and inner not in items[-1]:
-        items[-1][inner] = value
-    else:
-        items.append({inner: value})
-    if parts and parts[0] and len(items) == 1:
-        given[name] = items[0]
+def _nested(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A form spells a list as `name[]`, an object as `name[key]`, and a list of objects as `name[][key]`.
+
+    A list's brackets may hold a number. Without one, the nth value of each key belongs to the nth object.
+    """
+    given: dict[str, dict[int, Any]] = {}
+    counts: Counter[tuple[str, str]] = Counter()
+    for key, value in pairs:
+        name, *parts = re.split(r"\]?\[|\]$", key)
+        inner, items = next((part for part in parts if part and not part.isdecimal()), ""), given.setdefault(name, {})
+        if parts and parts[0].isdecimal():
+            place = int(parts[0][:9])
+        else:
+            place = counts[name, inner]
+            counts[name, inner] += 1
+        earlier = items.get(place)
+        items[place] = {**(earlier if isinstance(earlier, dict) else {}), inner: value} if inner else value
+    for (name, inner), count in counts.items():
+        if count < len(given[name]):
+            message = f"Only some of `{name:.40}` have `{inner:.40}`, and a form cannot say which. Give it for each."
+            raise invalid(message, name[:40])
+    lists = {name: [items[place] for place in sorted(items)] for name, items in given.items()}
+    return {name: items if len(items) > 1 else items[0] for name, items in lists.items()}

@@ -13,7 +13,8 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from ..engine import request as engine
 from ..results.result import Result
 from ..results.stages import Stages, as_server_timing
-from .fields import EditFields, ImageFields, read_fields
+from .fields import EditFields, ImageFields
+from .openapi import request_body
 from .refusals import Refusal
 from .requests import requests_for
 from .service import Service, first_of
@@ -28,11 +29,11 @@ _USAGE = {
 def image_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1/images")
 
-    @router.post("/generations")
+    @router.post("/generations", openapi_extra=request_body(ImageFields))
     async def generate(request: Request) -> Response:
         return await _Answer(service, request, ImageFields, "image_generation").start()
 
-    @router.post("/edits")
+    @router.post("/edits", openapi_extra=request_body(EditFields))
     async def edit(request: Request) -> Response:
         return await _Answer(service, request, EditFields, "image_edit").start()
 
@@ -50,7 +51,7 @@ class _Answer:
         return await first_of(self.response, self.service.admit(self._work))
 
     async def _work(self) -> None:
-        fields = await read_fields(self.request, self.kind)
+        fields = await self.service.read(self.request, self.kind)
         requests = await asyncio.to_thread(requests_for, fields, fields.n, self.service)
         if fields.stream:
             self.response.set_result(StreamingResponse(self._stream(), media_type="text/event-stream"))

@@ -1,5 +1,6 @@
-"""What /metrics tells Prometheus."""
+"""What the operator sees: /metrics, and a line for each request."""
 
+import secrets
 import time
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..results.stages import STAGES, Stages
+from ..screen import say
 from .service import Service
 
 _SECONDS = (0.01, 0.03, 0.1, 0.5, 1, 2, 5, 10, 20, 60, 120, 300, 600)
@@ -33,7 +35,7 @@ def registry_for(service: Service) -> CollectorRegistry:
 
 
 class Counting:
-    """Middleware that counts and times the requests, by their route."""
+    """Middleware that counts, times and logs the requests, by their route. It gives each an id."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self.app = app
@@ -44,10 +46,13 @@ class Counting:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.perf_counter(), 500
+        name = scope["request_id"] = f"req_{secrets.token_hex(8)}"
 
         async def noting(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
+            if "status" in message:
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", name.encode())]
             await send(message)
 
         try:
@@ -55,4 +60,6 @@ class Counting:
         finally:
             route = getattr(scope.get("route"), "path", "other")  # Not the path itself, of which there is no end.
             self.requests.labels(route, status).inc()
-            self.seconds.labels(route).observe(time.perf_counter() - start)
+            self.seconds.labels(route).observe(seconds := time.perf_counter() - start)
+            if route not in ("/health", "/metrics"):  # Machines ask for these all day.
+                say(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {name} {scope['method']} {route} {status} {seconds:.3f} s")

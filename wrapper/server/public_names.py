@@ -18,10 +18,12 @@ def without_folders(text: str) -> str:
 class PublicNames:
     def __init__(self, config: EngineConfig, loras: Sequence[str], inputs: Mapping[str, Sequence[str]]) -> None:
         sources = [config.source, config.transformer, config.transformer_2, config.controlnet, config.plan]
+        sources += [config.single_file, config.vae]
         sources += [split_expert(lora)[1] for lora in loras] + [file for files in inputs.values() for file in files]
         paths = [source for source in sources if source and os.path.exists(source)]  # A hub id is public as it is.
         self._names = {path: os.path.basename(os.path.abspath(path)) for path in paths}
-        self.model = self._names.get(config.source, config.source)
+        model = config.single_file or config.source
+        self.model = self._names.get(model, model)
         spelt = {spelling: name for path, name in self._names.items() for spelling in (path, os.path.abspath(path))}
         self._in_text = sorted(
             ((path, name) for path, name in spelt.items() if os.sep in path.strip("./")), reverse=True

@@ -61,6 +61,9 @@ def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
     if uploads.inputs and (own["height"] or own["width"]):
         own["resize_input_images"] = flags.resize_input_images or _is_cropped(spec, own["inputs"])
     own["truncate_prompts"] = fields.truncate_prompts or flags.truncate_prompts or bool(flags.max_sequence_length)
+    own["scheduler"] = fields.scheduler or flags.scheduler
+    if fields.cache_method or fields.cache_config:
+        own |= {"cache_method": fields.cache_method or flags.cache_method, "cache_config": fields.cache_config}
     return replace(flags, **own, **_loras(fields, service.config))
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fastapi import Request as HttpRequest
 from PIL import Image
 
 from ..engine.config import EngineConfig
@@ -20,6 +21,7 @@ from ..inputs.files import Upload
 from ..results.result import Result, encode
 from ..results.stages import Stages
 from .config import ServerConfig
+from .fields import MOST_BODY_BYTES, Fields, read_fields
 from .public_names import PublicNames
 from .refusals import Refusal, invalid
 
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from ..engine.engine import Engine
 
 _Value = TypeVar("_Value")
+_Fields = TypeVar("_Fields", bound=Fields)
 _RETRY_SECONDS = 5
 _SHORT_CALL_STEPS = 2  # one for each of two experts
 _logger = logging.getLogger("wrapper")
@@ -58,6 +61,8 @@ class Service:
         self.names = PublicNames(engine_config, [*flags.settings.lora, *config.all_loras], flags.settings.inputs)
         self.has_loaded = self.is_draining = False
         self.jobs: set[asyncio.Task[Any]] = set()  # one for each request that is being read, waiting or running
+        self._arriving: dict[object, int] = {}  # the bytes that those which are being read have so far
+        self._queued: set[object] = set()  # the others
 
     @property
     def status(self) -> str:
@@ -112,15 +117,30 @@ class Service:
                     _logger.warning("The ranks could not start: %s", error)
 
     def admit(self, work: Callable[[], Coroutine[Any, Any, _Value]]) -> asyncio.Task[_Value]:
-        """A request has its place before its body is read, so that memory is bounded too."""
         if not self.has_loaded or self.is_draining:
             raise Refusal(503, f"The server is {self.status}.", self.status, retry_after=_RETRY_SECONDS)
-        if len(self.jobs) >= self.config.max_queue + self.engine.degrees.data_parallel_degree:
-            raise Refusal(429, "The queue is full. Try again later.", "queue_full", retry_after=_RETRY_SECONDS)
+        self._check_queue()
         job = asyncio.create_task(work())
         self.jobs.add(job)
-        job.add_done_callback(self.jobs.discard)
+        job.add_done_callback(self._forget)
         return job
+
+    async def read(self, request: HttpRequest, kind: type[_Fields]) -> _Fields:
+        """For an admitted job. It takes its place in the queue only once its body is here, which may take minutes."""
+        job = asyncio.current_task()
+
+        def note_bytes(count: int) -> None:
+            self._arriving[job] = count
+            if sum(self._arriving.values()) > self._places * MOST_BODY_BYTES:
+                raise Refusal(
+                    429, "Too much is being uploaded. Try again later.", "queue_full", retry_after=_RETRY_SECONDS
+                )
+
+        fields = await read_fields(request, kind, note_bytes)
+        self._arriving.pop(job, None)
+        self._check_queue()
+        self._queued.add(job)
+        return fields
 
     async def make(self, request: Request, on_event: Callable[[Any], None], previews: int = 0) -> Result:
         """Cancelling it stops the ranks at their next step. `on_event` gets each step and preview, on this loop."""
@@ -134,7 +154,7 @@ class Service:
         try:
             return replace((await asyncio.wrap_future(task.future))[0], stages=self.engine.stages_of(task))
         except Exception as error:
-            raise self._refusal_for(error) from None
+            raise self._refusal_for(error, request) from None
         finally:
             self.engine.cancel(task)
 
@@ -154,11 +174,29 @@ class Service:
             self.note_stages(stages)
         return content, stages
 
-    def _refusal_for(self, error: Exception) -> Refusal:
+    @property
+    def _places(self) -> int:
+        return self.config.max_queue + self.engine.degrees.data_parallel_degree
+
+    def _check_queue(self) -> None:
+        if len(self._queued) >= self._places:
+            raise Refusal(429, "The queue is full. Try again later.", "queue_full", retry_after=_RETRY_SECONDS)
+
+    def _forget(self, job: asyncio.Task[Any]) -> None:
+        self.jobs.discard(job)
+        self._queued.discard(job)
+        self._arriving.pop(job, None)
+
+    def _refusal_for(self, error: Exception, request: Request) -> Refusal:
         if is_out_of_memory(error):
             return Refusal(
                 500, "The ranks ran out of memory. Ask for a smaller size, or fewer frames.", "out_of_memory"
             )
+        if request.settings.scheduler != self.flags.settings.scheduler and not isinstance(
+            error, RankError | StateError
+        ):
+            message = f"The call has failed with {request.settings.scheduler}, which may not suit this model: {error}"
+            return invalid(self.names.in_text(message), "scheduler")
         if isinstance(error, ValueError):  # As a pipeline refuses its arguments.
             return invalid(self.names.in_text(str(error)))
         _logger.warning("A request has failed: %s", error, exc_info=None if isinstance(error, RankError) else error)

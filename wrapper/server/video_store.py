@@ -30,11 +30,11 @@ class VideoStore:
         for path in sorted(folder.glob("video_*.json")):
             self._take_over(path)
 
-    def add(self, model: str, prompt: str, size: str, seconds: float) -> Video:
+    def add(self, model: str, prompt: str, seed: int, size: str, seconds: float) -> Video:
         video: Video = {
             "id": f"video_{time.time_ns():016x}{secrets.token_hex(12)}",  # They sort by age, and cannot be guessed.
             **{"object": "video", "model": model, "prompt": prompt, "size": size, "seconds": f"{seconds:.3g}"},
-            **{"status": "queued", "progress": 0, "created_at": int(time.time())},
+            **{"status": "queued", "progress": 0, "seed": seed, "created_at": int(time.time())},
             **dict.fromkeys(("completed_at", "expires_at", "remixed_from_video_id", "error")),
         }
         with ExitStack() as claim:
@@ -90,7 +90,7 @@ class VideoStore:
     def _take_over(self, path: Path) -> None:
         """A job that has not ended is another server's while that holds its claim, and was cut off if none does."""
         try:
-            if (video := json.loads(path.read_bytes()))["expires_at"] is None:
+            if (video := json.loads(path.read_bytes()))["id"] == path.stem and video["expires_at"] is None:
                 with claiming(self._folder, path.stem) as is_free:
                     if not is_free:
                         return
@@ -98,15 +98,13 @@ class VideoStore:
                         self.fail(
                             video, "interrupted", "The server stopped before this video was finished. Ask for it again."
                         )
+            _take_paths_out(video)
+            if video["id"] != path.stem or not isinstance(video["status"], str) or video["expires_at"] < 0:
+                raise ValueError
         except FileNotFoundError:
             return
-        except (ValueError, KeyError, TypeError):
-            return _logger.warning("%s is damaged, and is left out.", path)
-        # Its file may name the model, or a cause, by a path.
-        if os.path.exists(video["model"]) or video["model"].startswith(("/", ".")) or video["model"].count("/") > 1:
-            video["model"] = os.path.basename(os.path.abspath(video["model"]))
-        if video["error"]:
-            video["error"]["message"] = without_folders(video["error"]["message"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            return _logger.warning("%s is damaged or is not ours, and is left out.", path)
         self._videos[path.stem] = video
 
     def _end(self, video: Video, **changes: Any) -> None:
@@ -118,6 +116,14 @@ class VideoStore:
 
     def _save(self, video: Video) -> None:
         write_whole(self.path_of(video).with_suffix(".json"), json.dumps(video).encode())
+
+
+def _take_paths_out(video: Video) -> None:
+    """Its file may name the model, or a cause, by one."""
+    if os.path.exists(video["model"]) or video["model"].startswith(("/", ".")) or video["model"].count("/") > 1:
+        video["model"] = os.path.basename(os.path.abspath(video["model"]))
+    if video["error"]:
+        video["error"]["message"] = without_folders(video["error"]["message"])
 
 
 def _has_expired(video: Video) -> bool:

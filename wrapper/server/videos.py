@@ -13,7 +13,8 @@ from ..engine import request as engine
 from ..errors import UsageError
 from ..inputs.videos import as_shown, frames_of
 from ..results.stages import as_server_timing
-from .fields import VideoFields, read_fields
+from .fields import VideoFields
+from .openapi import request_body
 from .refusals import Refusal, invalid, unexpected
 from .requests import requests_for
 from .service import Service, first_of
@@ -25,13 +26,13 @@ _logger = logging.getLogger("wrapper")
 def video_routes(service: Service, store: VideoStore) -> APIRouter:
     router, jobs = APIRouter(prefix="/v1/videos"), dict[str, asyncio.Task[None]]()
 
-    @router.post("")
+    @router.post("", openapi_extra=request_body(VideoFields))
     async def create(request: Request) -> Video:
         async def work() -> None:
-            fields = await read_fields(request, VideoFields)
+            fields = await service.read(request, VideoFields)
             (wanted,) = await asyncio.to_thread(requests_for, fields, 1, service)
             model = fields.model if fields.model in service.config.named_loras else service.names.model
-            video = store.add(model, wanted.prompt, *_size_and_seconds(service, wanted))
+            video = store.add(model, wanted.prompt, wanted.seed, *_size_and_seconds(service, wanted))
             jobs[video["id"]] = job
             job.add_done_callback(lambda _: jobs.pop(video["id"]))
             accepted.set_result(dict(video))
