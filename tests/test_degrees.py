@@ -55,6 +55,11 @@ def test_one_result_is_never_later_than_on_the_fastest_card():
         assert workload.seconds(workload.best_layout(hardware), hardware) <= alone
 
 
+def test_a_little_more_speed_is_not_worth_the_transfers_of_unequal_shares():
+    speeds = unequal(X16, 1, 1, 1, 0.8).speeds
+    assert [FLUX.best_shares(4, 1, speeds, hardware.link) for hardware in (X16, NVLINK)] == [(1,) * 4, (6, 6, 6, 5)]
+
+
 def test_weights_that_only_a_divided_model_keeps_on_the_card_count():
     many = replace(FLUX, prompts=100)
     assert (

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from math import gcd, prod
 
-from .costs import EXCHANGES, ForwardCost, Hardware, estimate_forward, pace, shares_by
+from .costs import EXCHANGES, ForwardCost, Hardware, Link, estimate_forward, pace, shares_by
 from .errors import UsageError
 
 LARGEST_SHARE = 100
@@ -139,6 +139,13 @@ class Workload:
         sent = vectors / sum(shares) * batch * self.blocks * self.itemsize * width / self.heads
         return estimate_forward(self.blocks, width, self.tokens, ulysses * ring, sent, batch, self.has_lanes)
 
+    def best_shares(self, ulysses: int, ring: int, speeds: Sequence[float], link: Link) -> tuple[int, ...]:
+        """By the speeds, unless that costs more on the link than waiting for the slowest card does."""
+        return min(
+            (shares_by(speeds), (1,) * len(speeds)),
+            key=lambda shares: self.forward_cost(ulysses, ring, shares).seconds(link, pace(speeds, shares)),
+        )
+
     def traffic(self, degrees: Degrees) -> float:
         """The bytes that a rank sends in one step, with equal shares."""
         forwards, ulysses, ring = self._division(degrees)
@@ -159,7 +166,7 @@ class Workload:
         slowest = 0.0
         for start in range(first, end, ulysses * ring):
             speeds = hardware.speeds[start : start + ulysses * ring]
-            cost = self.forward_cost(ulysses, ring, shares := shares_by(speeds))
+            cost = self.forward_cost(ulysses, ring, shares := self.best_shares(ulysses, ring, speeds, link))
             # Streamed weights and attention's tensors reach a card through the same slot.
             in_the_slot = fetching + cost.sent / max(link.bandwidth, hardware.host_bandwidth) if fetching else 0
             slowest = max(slowest, cost.seconds(link, pace(speeds, shares)), in_the_slot)

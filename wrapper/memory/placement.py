@@ -82,7 +82,7 @@ class Placing(Feature):
     def place(self, pipe: DiffusionPipeline, demand: Demand, mesh: Mesh = ALONE) -> None:
         """All ranks of `mesh` come here. With an empty demand, it only lets each model be called."""
         models = named_models(pipe)
-        subject = [id(model) for model in models.values()], mesh.degrees, mesh.best_shares
+        subject = [id(model) for model in models.values()], mesh.degrees, mesh.replica_grid.shares.weights
         is_resident = self.placement is not None and self.placement.kind == "resident"
         if not (is_resident and self.last and (self.last[0], self._subject) == (demand, subject)):
             check_files_are_unchanged(models.values())
@@ -141,8 +141,11 @@ class Placing(Feature):
     def _share_out(
         self, models: Mapping[str, Parts], demand: Demand, mesh: Mesh, machine: Machine
     ) -> dict[str, ModelSize]:
-        """By the cards' speeds or, if a fast card has no room for that, by their memory."""
-        rooms, self._shares = self._rooms if len(self._rooms) == mesh.size else [1.0] * mesh.size, mesh.best_shares
+        """As the call has chosen or, if a fast card has no room for that, by the cards' memory."""
+        rooms, self._shares = (
+            self._rooms if len(self._rooms) == mesh.size else [1.0] * mesh.size,
+            mesh.replica_grid.shares.weights,
+        )
         sizes = sizes_of(models, demand, mesh.degrees, largest_load(self._shares, rooms, mesh.cfg.size))
         if mesh.stated_shares or least_peak(sizes, machine) <= machine.limit:
             return sizes

@@ -5,11 +5,12 @@ from dataclasses import replace
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ..distributed.mesh import current_mesh
+from ..distributed.mesh import Mesh, current_mesh
 from ..errors import UnsupportedError, UsageError
 from ..plans.from_diffusers import plan_from_diffusers
-from ..plans.language import Plan
+from ..plans.language import Arguments, Plan
 from ..plans.registry import registered_plan
+from ..plans.sizes import workload_of
 from ..plans.validation import validate_plan
 from ..refused import REASONS
 from ..reports import note_fallback
@@ -32,6 +33,23 @@ class _Division(Feature):
         for net in controlnets_of(pipe):
             if net not in plans:
                 note_fallback(f"There is no plan for {type(net).__name__}, so each rank computes all of it.")
+
+    def begin_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> None:
+        shares, grid = mesh.best_shares, mesh.replica_grid
+        if len(set(shares)) > 1 and not mesh.stated_shares and grid.link is not None:
+            model = denoisers_of(pipe)[0]
+            workload = workload_of(model, plan_of(model, pipe), _rough_tokens(arguments, model))
+            shares = workload.best_shares(grid.ulysses.size, grid.ring.size, grid.speeds, grid.link)
+        mesh.use_shares(shares)
+
+
+def _rough_tokens(arguments: Arguments, model: nn.Module) -> int:
+    """A token is usually 16 x 16 pixels of 4 frames, and a UNet's latent has four times as many pixels."""
+    sizes = [arguments.get(name) for name in ("height", "width", "num_frames")]
+    height, width, frames = (
+        size if type(size) is int else usual for size, usual in zip(sizes, (1024, 1024, 1), strict=True)
+    )
+    return max(1, height * width // (64 if hasattr(model, "down_blocks") else 256) * (frames // 4 + 1))
 
 
 def divide(pipe: Pipeline, family: tuple[type, ...] = (nn.Module,), plan: Plan | None = None) -> Pipeline:
