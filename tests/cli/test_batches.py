@@ -75,7 +75,7 @@ def test_the_command_of_a_batched_result_with_relative_paths_runs_in_another_fol
     (again,), _ = generate(ranks, 1, tmp_path / "again", *commands_on(tmp_path / "out/index.html")[1])
     assert np.abs(pixels(again).astype(int) - pixels(results_in(tmp_path / "out")[1])).max() <= 1
     assert str(tmp_path).encode() not in results_in(tmp_path / "out")[1].read_bytes()
-    ((_, screen),) = ranks.run_uninitialised(1, _command_in, tmp_path / "out", *words[:-4], "--model", "a/b")
+    ((_, screen),) = ranks.run_uninitialised(1, _command_in, tmp_path / "out", *saved("flux"), "--lora", "a/b")
     assert f"no file or folder in {tmp_path / 'out'}" in screen
 
 

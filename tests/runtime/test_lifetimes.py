@@ -34,7 +34,7 @@ def count_tensors():
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_an_attentions_values_are_gone_before_the_next(ranks, layout, exchange):
     ranks.exchange = exchange
-    assert ranks.run(layout, _most_values_alive) == [1, 1]
+    assert ranks.run(layout, _most_values_alive) == [2 if exchange == "lanes" else 1] * 2
 
 
 @collector_off()

@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -43,15 +43,16 @@ class Lanes:
             if lane > 0
         ]
         try:
-            result = self._in_turn(0, functions[0])
-        except _Abandoned:
-            pass  # The cause is raised below.
+            with suppress(_Abandoned):  # The cause is raised below.
+                result = self._in_turn(0, functions[0])
+            while others:
+                with suppress(_Abandoned):
+                    others[0].result()
+                others.pop(0)
+            return result
         finally:
             wait(others)
-        for other in others:
-            if not isinstance(other.exception(), _Abandoned):
-                other.result()
-        return result
+            others.clear()  # Their errors refer to this frame, and the cycle would keep the lanes' tensors.
 
     def combine(self, lane: int, value: _Value, function: Callable[[list[_Value]], Sequence[_Result]]) -> _Result:
         """Wait until every lane has come with a value. The last calls `function`, which gives a result for each."""

@@ -111,7 +111,9 @@ class Shards:
         mesh = current_mesh()
         self.group = mesh.device_group
         assert self.group is not None
-        device_mesh = DeviceMesh.from_group(self.group, own_device().type)
+        # DTensor remembers results by an equal mesh, and would hand back one over a group that `shutdown` has ended.
+        name = f"{self.group.group_name} at {id(self.group)}"
+        device_mesh = DeviceMesh.from_group(self.group, own_device().type, mesh_dim_names=(name,))
         lists = block_lists(model)
         self.blocks = [block for blocks in lists for block in blocks]
         if not self.blocks:
