@@ -123,7 +123,9 @@ def test_installed_outside_the_checkout(source, every_way, tmp_path):
     (tmp_path / "pool.py").write_text(pool + 'image.save("pool.png")')
     torchrun = (sys.executable, shutil.copy(ROOT / "harness/torchrun.py", tmp_path), "--nproc_per_node=2")
     run(*torchrun, "script.py")
-    command, server = (shlex.split(line)[1:] for line in re.findall(r"^dit-wrapper .*examples/shapes.*", readme, re.MULTILINE))
+    command, server = (
+        shlex.split(line)[1:] for line in re.findall(r"^dit-wrapper .*examples/shapes.*", readme, re.MULTILINE)
+    )
     assert "Ulysses 2" in run(*torchrun, "--no-python", site / "bin/dit-wrapper", *command, "--output_directory=joined")
     pictures = [tmp_path / "script0.png", tmp_path / "script1.png", *tmp_path.glob("joined/0*")]
     if every_way:  # These take a minute more, and other tests start the same ranks from the checkout.

@@ -82,7 +82,8 @@ def test_verify_says_what_a_cache_costs(ranks, saved, tmp_path):
     _, screens = generate(ranks, 2, tmp_path, *words)
     psnr = float(re.search(r"on in both.*PSNR (\S+) dB, speed-up \d.*skipped in 2 of 3", screens[0])[1])
     exact, cached = np.split(pixels(tmp_path / "verify-cache.png") / 255, 2, 1)
-    assert psnr == pytest.approx(-10 * np.log10(np.mean((exact - cached) ** 2)), abs=1.5)
+    rounding = 2 / 12 / 255**2  # of both pictures, to bytes
+    assert psnr == pytest.approx(-10 * np.log10(np.mean((exact - cached) ** 2) - rounding), abs=1)
 
 
 def test_a_size_that_the_pipeline_would_refuse_is_named_before_loading(ranks, saved, inputs, tmp_path):

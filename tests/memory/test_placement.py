@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import diffusers
+import gguf
 import pytest
 import torch
 
@@ -90,7 +91,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("layout", some_of(["U2", "C2xU2"], "U2"))
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", some_of(KINDS, "in turn", "shards", "streamed"))
 def test_loras_caches_guidance_and_edits(ranks, layout, kind, folders):
     for errors, kinds in ranks.run(layout, _changed, folders("flux"), kind):
         assert max(errors) < TOLERANCE and kinds[0] == kind, errors
@@ -137,6 +138,40 @@ def _compiled(folder):
 
 
 @pytest.mark.parametrize("layout", ["U2"])
+def test_gguf_weights_stream(ranks, layout, folders, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "flux")
+    for name, weight in build("flux").transformer.state_dict().items():
+        if "blocks" in name and weight.ndim == 2 and weight.shape[1] % 32 == 0:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, weight.numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    for error, effect, kind in ranks.run(layout, _from_gguf, folders("flux"), str(tmp_path / "model.gguf")):
+        assert error < TOLERANCE < effect < 0.1 and kind == "streamed"
+
+
+@only_weights_count()
+def _from_gguf(folder, file):
+    stock, place, model_class = (
+        build("flux"),
+        {"config": str(folder), "subfolder": "transformer"},
+        diffusers.FluxTransformer2DModel,
+    )
+    quantisation = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
+    stock.transformer = model_class.from_single_file(file, quantization_config=quantisation, **place).to(stock.device)
+    pipe = placed.load(
+        "flux", folder, "streamed", transformer=mapped.map_single_file(model_class, file, torch.float32, **place)
+    )
+    expected = result_of("flux", stock, **PIXELS)
+    return (
+        distance(result_of("flux", pipe, **PIXELS), expected),
+        distance(expected, stock_result("flux")),
+        kind_of(pipe),
+    )
+
+
+@pytest.mark.parametrize("layout", ["U2"])
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
 def test_quantised_weights_are_torchaos_and_stream(ranks, layout, quantize, folders):
     for errors, effect in ranks.run(layout, _quantised, folders("flux"), quantize):
@@ -158,7 +193,10 @@ def _quantised(folder, kind):
 
 
 @pytest.mark.parametrize("layout", ["U2"])
-@pytest.mark.parametrize(("kind", "failing"), [("resident", [0, 1]), ("rows", [1]), ("shards", [0])])
+@pytest.mark.parametrize(
+    ("kind", "failing"),
+    [("resident", [0, 1]), ("shards", [0]), pytest.param("rows", [1], marks=pytest.mark.exhaustive)],
+)
 def test_a_call_that_runs_out_of_memory_steps_down_and_is_repeated(ranks, layout, kind, failing, folders):
     for error, peaks, last_error in ranks.run(layout, _out_of_memory, folders("flux"), kind, failing):
         assert error < TOLERANCE and len(peaks) == 2 and peaks[1] < peaks[0] and "no room" in last_error

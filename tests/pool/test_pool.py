@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from multiprocessing import AuthenticationError
 from pathlib import Path
+from unittest.mock import patch
 
 import diffusers
 import numpy as np
@@ -26,6 +27,7 @@ from harness.server import until
 from harness.tensors import distance, noise
 from tests.cli.test_commands import generate
 from tests.parity import TOLERANCE, error_of
+from tests.pool.test_callers import SHAPES
 from tests.runtime.test_changes import _lora_weights
 from tests.test_scripts import pixels
 from tests.tiny import CASES
@@ -39,7 +41,7 @@ SIZE = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_lengt
 def pipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     CASES["flux"].build().save_pretrained(folder)
-    with wrapper.Pool(folder, dtype=torch.float32, ulysses_degree=2, timeout=3, memory_limit="100MB") as pool:
+    with wrapper.Pool(folder, dtype=torch.float32, ulysses_degree=2, timeout=7, memory_limit="100MB") as pool:
         yield pool
         ranks = rank_processes(pool)
     assert not any(rank.is_running() for rank in ranks)
@@ -119,7 +121,7 @@ def test_an_error_on_all_ranks_comes_with_its_traceback_and_idling_is_no_fault(p
         pipe("a cat", **SIZE, callback_on_step_end=lambda *_: exit(1))
     with pytest.raises(wrapper.ArgumentTypeError, match="cannot be sent"):
         pipe("a cat", lock=threading.Lock())
-    time.sleep(3.5)  # Longer than the pool's timeout.
+    time.sleep(7.5)  # Longer than the pool's timeout.
     assert_stock(pipe)
     assert rank_processes(pipe) == ranks
 
@@ -344,13 +346,21 @@ def test_an_apply_that_fails_leaves_nothing_and_one_that_draws_is_repeated_alike
 
 def test_an_apply_that_cannot_be_repeated_is_named_and_can_be_forgotten(tmp_path):
     (upload := tmp_path / "upload").touch()
-    with wrapper.Pool(Path(__file__).parents[2] / "examples/shapes", ulysses_degree=1) as pool:
+    with wrapper.Pool(SHAPES, ulysses_degree=1) as pool:
         pool.apply(lambda _: upload.read_text(), name="upload")
         upload.unlink()
         assert "SIGKILL" in error_of(pool.apply, lambda _: os.kill(os.getpid(), signal.SIGKILL), once=True)
         assert "could not repeat the apply 'upload': FileNotFoundError" in error_of(pool.apply, str, once=True)
         pool.forget("upload")
         assert "FluxPipeline" in pool.apply(str)
+
+
+@pytest.mark.exhaustive
+def test_with_no_degrees_the_pool_chooses_its_layout(caplog):
+    with patch("torch.cuda.device_count", return_value=2), wrapper.Pool(SHAPES) as pool:
+        layout = pool.apply(lambda _: str(wrapper.distributed.mesh.current_mesh().degrees), once=True)
+        assert pool("a red circle", height=32, width=32, num_inference_steps=1, max_sequence_length=6).images
+    assert layout == ("data 2" if "Each result gets 1 of the 2" in caplog.text else "Ulysses 2")
 
 
 def test_large_results_are_writable_and_hold_no_descriptor(pipe):

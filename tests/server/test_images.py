@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import wrapper
-from harness.server import KEY, decoded, until
+from harness.server import KEY, Server, decoded, until
 from tests.cli.test_commands import generate
 from tests.server.drawn import assert_no_500
 from tests.server.running import FAULTS, FOREVER, SIZE, as_file, is_same, without_paths
@@ -320,3 +320,13 @@ def test_a_killed_rank_fails_the_running_request_and_the_queued_one_goes_on(serv
         assert is_same(queued.result(), server.draw(seed=0, lora="a"))
     assert server.metric("dit_wrapper_rank_restarts") == restarts + 1 and server.send("/health")[0] == 200
     assert "Traceback" not in server.output()[said:]
+
+
+@pytest.mark.exhaustive
+def test_a_control_image(tmp_path):
+    pipe, control = CASES["flux-controlnet"].build(), picture(80, 48)
+    pipe.save_pretrained(tmp_path / "model")
+    address = "data:image/png;base64," + base64.b64encode(as_file(control)[1]).decode()
+    with Server("--model", tmp_path / "model", *SIZE, "--output_directory", tmp_path) as own:
+        assert is_same(own.draw(seed=0, control_image=address), stock(pipe=pipe, control_image=control))
+        assert "warm-up" not in own.output()

@@ -16,6 +16,7 @@ from harness.ranks import free_port
 from harness.server import Server, until
 from tests.cli.test_commands import generate
 from tests.pool.test_callers import assert_all_end
+from tests.server.drawn import assert_no_500
 from tests.server.running import FOREVER, SIZE, as_file, without_paths
 from tests.test_scripts import pixels
 from tests.tiny import CASES
@@ -99,6 +100,15 @@ def test_a_job_has_its_seed_and_odd_inputs_get_a_result_or_the_true_cause(nodes,
     assert video.status == "completed" and read_record(file)["flags"]["seed"] == video.seed
     file.rename(file.with_name("moved"))
     assert nodes[0].send(f"/v1/videos/{video.id}/content")[0] == 404
+    assert video.id not in [item.id for item in videos.list()]
+    file.with_name("moved").rename(file)
+
+
+def test_no_drawn_body_gets_a_500_from_a_model_for_videos(nodes):
+    assert_no_500(nodes[0], ["/v1/videos"], count=60)
+    nodes[0].wait_for_requests(0)
+    failures = {video.error.code for video in nodes[0].client.videos.list() if video.error}
+    assert failures <= {"invalid_value"}
 
 
 def test_a_foreign_file_among_the_videos_is_left_alone(tmp_path):

@@ -14,7 +14,7 @@ SEED = Range(int, 0, 2**64 - 1)
 EXPERTS = ("transformer", "transformer_2")  # for high and for low noise, in a model that has two
 _MOST_PIXELS = 8192**2  # of a picture or a frame
 _MOST_VIDEO_PIXELS = 2**32
-_SIDE, _SCALE = Range(int, 8, 16_384), Range(float, 0)
+_SIDE, _SCALE = Range(int, 8, 16_384), Range(float, 0, 1e38)  # Pipelines keep a scale in fp32.
 
 WHAT_TO_MAKE = "what to make (unless given, the model's own defaults)"
 _setting = declaring(WHAT_TO_MAKE, is_decisive=True)

@@ -74,7 +74,7 @@ _Text = Annotated[str, Field(max_length=MOST_CHARACTERS, pattern=r"^[^\x00]*$")]
 class Lora(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     name: str
-    scale: float = 1.0
+    scale: float = Field(1.0, ge=-1000, le=1000)
 
 
 def _numbers(for_videos: bool) -> dict[str, Any]:

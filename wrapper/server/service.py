@@ -95,9 +95,11 @@ class Service:
         settings, spec = self.flags.settings, self.engine.spec
         if self._warmup_calls is None:
             settings = replace(settings, num_inference_steps=_SHORT_CALL_STEPS)
-        if "image" in spec.defaults(()) and "image" not in settings.inputs:  # It may make nothing without one.
-            Image.new("RGB", (settings.width or 512, settings.height or 512), "grey").save(file := io.BytesIO(), "png")
-            settings = replace(settings, inputs={**settings.inputs, "image": (Upload.of(file.getvalue(), ".png"),)})
+        Image.new("RGB", (settings.width or 512, settings.height or 512), "grey").save(file := io.BytesIO(), "png")
+        wanted = {"image", "mask_image", "control_image"} & spec.defaults(()).keys()  # It may make nothing without.
+        settings = replace(
+            settings, inputs={**dict.fromkeys(wanted, (Upload.of(file.getvalue(), ".png"),)), **settings.inputs}
+        )
         try:
             calls = 1 if self._warmup_calls is None else self._warmup_calls
             self.engine.warm_up(self.flags._replace(prompt="a picture", settings=settings), calls)

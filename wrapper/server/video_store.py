@@ -54,16 +54,11 @@ class VideoStore:
     def all(self) -> list[Video]:
         """The oldest first."""
         self.remove_expired()
-        return list(self._videos.values())
+        return list(filter(self._is_there, self._videos.values()))
 
     def get(self, name: str) -> Video:
         video = self._videos.get(name)
-        # Another server on this folder may have removed it.
-        if (
-            video is None
-            or _has_expired(video)
-            or (video["status"] == "completed" and not self.path_of(video).exists())
-        ):
+        if video is None or not self._is_there(video):
             raise Refusal(404, "There is no such video. It may have expired.", "not_found", "video_id")
         return video
 
@@ -86,6 +81,10 @@ class VideoStore:
     def remove_expired(self) -> None:
         for video in list(filter(_has_expired, self._videos.values())):
             self.remove(video)
+
+    def _is_there(self, video: Video) -> bool:
+        """Its operator, or another server on this folder, may have taken its file."""
+        return not _has_expired(video) and (video["status"] != "completed" or self.path_of(video).exists())
 
     def _take_over(self, path: Path) -> None:
         """A job that has not ended is another server's while that holds its claim, and was cut off if none does."""
