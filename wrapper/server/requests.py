@@ -33,7 +33,7 @@ def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
         requests = [
             Request(fields.prompt, fields.negative_prompt, first_seed + place, settings) for place in range(count)
         ]
-        if "control_image" in spec.defaults(settings.inputs) and "control_image" not in settings.inputs:
+        if not spec.is_modular and "control_image" in spec.defaults(settings.inputs).keys() - settings.inputs:
             raise invalid("This model needs a `control_image`.", "control_image")
         _check_limits(service.engine.call_for(settings), uploads, service.config, fields)
         service.engine.check(requests[:1])

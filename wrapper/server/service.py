@@ -96,7 +96,8 @@ class Service:
         if self._warmup_calls is None:
             settings = replace(settings, num_inference_steps=_SHORT_CALL_STEPS)
         Image.new("RGB", (settings.width or 512, settings.height or 512), "grey").save(file := io.BytesIO(), "png")
-        wanted = {"image", "mask_image", "control_image"} & spec.defaults(()).keys()  # It may make nothing without.
+        # A pipeline that names these may make nothing without them. A modular one names all that its blocks could take.
+        wanted = () if spec.is_modular else {"image", "mask_image", "control_image"} & spec.defaults(()).keys()
         settings = replace(
             settings, inputs={**dict.fromkeys(wanted, (Upload.of(file.getvalue(), ".png"),)), **settings.inputs}
         )
