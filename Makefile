@@ -56,6 +56,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.speed --link loopback
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.speed --link slow
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.speed --link tight
+	$(SLOW_LINK) $(BIN)/python -m benchmarks.lanes
 	$(BIN)/python -m benchmarks.unet --link loopback
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.unet --link slow
 	for name in host unequal checks vae caches activations memory loading placement scale shares requests serving sheet fit report; do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -94,12 +94,10 @@ def _lend_flash_attention_to_the_cpu():
     return library
 
 
-INSISTING = {"dit-wrapper, no lanes": "overlapped"}
 # The name in the tables, the function, and the processes that it runs in. Peers patch diffusers for a whole process.
 CONTENDERS = {
     "stock": (stock, "ours"),
     "dit-wrapper": (ours, "ours"),
-    "dit-wrapper, no lanes": (ours, "ours"),
     "xfuser": (xfuser, "xfuser"),
     "diffusers": (diffusers_own, "diffusers"),
     "cache-dit": (cache_dit, "cache-dit"),

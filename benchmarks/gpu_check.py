@@ -84,7 +84,10 @@ def _test(arguments):
 
 
 def _time(case, rank_count, size, rounds):
-    result = speed.measure_all([case], ["dit-wrapper"], rounds, rank_count=rank_count, size=size)[case]["dit-wrapper"]
+    with speed.rank_pools() as pools:
+        result = speed.measure_case(pools, case, ["dit-wrapper"], rounds, rank_count=rank_count, size=size)[
+            "dit-wrapper"
+        ]
     return result["distance"] < LARGEST_BF16_DISTANCE, speed.describe(result)
 
 

@@ -131,7 +131,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--families", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--uncompiled", action="store_true", help="leave out the compiled cases, and save nothing")
+    parser.add_argument("--uncompiled", action="store_true", help="keep the saved figures of the compiled cases")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Fake transfers leave whatever was in memory, and denormals are slow.
@@ -145,8 +145,7 @@ def main():
                 print(f"  {name}: cannot run ({result['error'][:90]})")
             else:
                 print(f"  {name}: {ratio(results, name):.2f} times, {added_milliseconds(results, name):+.1f} ms")
-        if not options.uncompiled:
-            saved.update("host", {family: results})
+        saved.update("host", {family: saved.read("host").get(family, {}) | results})
 
 
 if __name__ == "__main__":

@@ -39,6 +39,12 @@ def interleave(time_on_ranks, contenders, rounds):
 
 # For ranks whose memory is measured: they then return freed tensors to the system at once.
 PROMPT_FREEING = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+# For ranks that are timed: they keep what they free, as a card's allocator does, and fault no page in again.
+KEEPING_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 
 def peak_megabytes(function):

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import accelerate
 import diffusers
 import torch
 from diffusers.hooks import apply_group_offloading
@@ -28,12 +29,13 @@ CONFIGS = {
     "zimage": {"dim": 768, "n_heads": 12, "n_kv_heads": 12, "cap_feat_dim": 512, "axes_dims": [16, 24, 24]},
 }
 LIMITS = (0.8, 0.35)  # of the weights
-# For `to`, this is another device than the CPU, so diffusers' offloading really copies.
+# For `to`, this is another device than the CPU, so diffusers' offloading really copies. Sequential offloading
+# cannot take it, and so copies nothing.
 _AS_A_CARD = torch.device("cpu", 0)
 OFFLOADING = {
     "diffusers, model": lambda pipe: pipe.enable_model_cpu_offload(device=_AS_A_CARD),
     "diffusers, group": lambda pipe: apply_group_offloading(pipe.transformer, _AS_A_CARD, num_blocks_per_group=1),
-    "diffusers, sequential": lambda pipe: pipe.enable_sequential_cpu_offload(device=_AS_A_CARD),
+    "diffusers, sequential": lambda pipe: accelerate.cpu_offload(pipe.transformer, "cpu"),
 }
 _OPTIONAL = ("vae", "text_encoder", "tokenizer")
 _ABSENT = {"flux": (*_OPTIONAL, "text_encoder_2", "tokenizer_2")}

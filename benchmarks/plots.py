@@ -15,8 +15,8 @@ def speed(path):
         results = saved.read(link)
         for index, name in enumerate(names):
             heights = [statistics.median(items.get(name, {}).get("fractions", [0])) for items in results.values()]
-            places = [case + (index - len(names) / 2 + 0.5) * 0.12 for case in range(len(results))]
-            axis.bar(places, heights, 0.12, label=name)
+            places = [case + (index - len(names) / 2 + 0.5) * 0.14 for case in range(len(results))]
+            axis.bar(places, heights, 0.14, label=name)
         axis.set_xticks(range(len(results)), [case.replace(" ", "\n", 1) for case in results], fontsize=8)
         axis.set(title=f"{title}, two CPU ranks", ylabel="fraction of the limit", ylim=(0, 1.1))
         axis.axhline(1, color="grey", linewidth=0.5)

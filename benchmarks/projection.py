@@ -34,8 +34,10 @@ def cost(name, ranks):
         return depth * statistics.median(milliseconds) / 1000
 
     seconds = {exchange: host_seconds(exchange) for exchange in EXCHANGES}
+    size = work.FULL_TOKENS[family]
+    tokens = size["frames"] * size["rows"] * size["columns"] + size["text"]
     attentions = counts["attentions"] if ranks > 1 else 0
-    return ForwardCost(counts["flops"], counts["attention flops"], counts["sent"], attentions, seconds)
+    return ForwardCost(counts["flops"], counts["attention flops"], counts["sent"], attentions, seconds, tokens / ranks)
 
 
 def seconds(name, ranks, hardware):
@@ -50,9 +52,7 @@ def for_a_peer(name, card, ranks, is_ring):
     return own.card_seconds(hardware.link, speed, SCHEDULES[is_ring])
 
 
-def on_the_tight_link(stock, exchange):
-    """The fraction of the limit, from the stock model's measured seconds and the link's rate."""
-    own = Workload(12, 1152, width=768, blocks=6, itemsize=4).forward_cost(2, 1)
-    assert own.sent == work.PROPORTIONAL_BYTES
-    ideal = stock["seconds"] / 2
-    return ideal / own.card_seconds(Link(0, stock["bits"] / 16), own.flops / ideal, exchange)
+def on_a_shaped_link(load, exchange):
+    """The fraction of the limit for real proportions, where Ulysses' bytes take `load` of a rank's ideal time."""
+    own = Workload(12, 1152, width=768).forward_cost(2, 1)
+    return 1 / own.card_seconds(Link(0, own.sent / load), own.flops, exchange)

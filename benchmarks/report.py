@@ -4,8 +4,8 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks import checks, fit, host, plots, projection, saved, scale, unequal
-from wrapper.costs import ASSUMED, SCHEDULES
+from benchmarks import checks, fit, host, lanes, plots, projection, saved, scale, unequal
+from wrapper.costs import ASSUMED, EXCHANGES, SCHEDULES
 
 
 def table(header, rows):
@@ -102,14 +102,17 @@ def _projection_sections():
     for title, (*run, seconds) in projection.PUBLISHED.items():
         projected = projection.for_a_peer(*run)
         rows.append([title, f"{1000 * seconds:.0f} ms", f"{1000 * projected:.0f} ms", f"{projected / seconds:.2f}"])
-    flux = saved.read("tight")["flux forward, Ulysses"]
-    for name, exchange in (("xfuser", "packed"), ("dit-wrapper, no lanes", "overlapped"), ("dit-wrapper", "lanes")):
-        ideal = flux["stock"]["seconds"] / 2
-        seconds = ideal / statistics.median(flux[name]["fractions"])
-        projected = ideal / projection.on_the_tight_link(flux["stock"], exchange)
-        cells = f"{1000 * seconds:.0f} ms", f"{1000 * projected:.0f} ms", f"{projected / seconds:.2f}"
-        rows.append([f"{name}, on the tight link here, as {exchange}", *cells])
+    for title, load in filter(lambda item: item[1], lanes.LOADS.items()):
+        for exchange, measured in saved.read("lanes")[title].items():
+            projected = projection.on_a_shaped_link(load, exchange)
+            cells = f"{1 / measured:.2f} of ideal", f"{1 / projected:.2f}", f"{measured / projected:.2f}"
+            rows.append([f"Here: {title.lower()}, {exchange}", *cells])
     yield "The projection against measurements", table(["One forward", "Measured", "Projected", "Ratio"], rows)
+
+
+def _lanes_section():
+    rows = [[title, *(f"{item[name]:.2f}" for name in EXCHANGES)] for title, item in saved.read("lanes").items()]
+    return "Each exchange", table(["FLUX in real proportions, on two ranks", *EXCHANGES], rows)
 
 
 def _requests_section():
@@ -231,6 +234,7 @@ def main():
             "![Fraction of the limit for each case and library](speed.png)",
         ),
         *((title, speed_table(saved.read(link))) for link, title in saved.SPEEDS.items()),
+        _lanes_section(),
         _unequal_section(),
         _requests_section(),
         _host_section(),

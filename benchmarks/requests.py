@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import statistics
 import tempfile
@@ -103,6 +104,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     rounds, alone, divided = parser.parse_args().rounds, ranks.Ranks(), ranks.Ranks()
+    os.environ.update(measures.KEEPING_MEMORY, OMP_NUM_THREADS="1")
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         build().save_pretrained(folder)

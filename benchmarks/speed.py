@@ -1,16 +1,17 @@
 """Times every contender on the same work, in interleaved rounds, and checks each result against the stock one."""
 
 import argparse
+import os
 import statistics
 import subprocess
+from contextlib import contextmanager
 
 import torch
 
 from benchmarks import measures, saved, work
-from benchmarks.contenders import CONTENDERS, INSISTING
+from benchmarks.contenders import CONTENDERS
 from harness import ranks
 from harness.tensors import distance
-from wrapper.distributed.mesh import current_mesh
 
 # The family, whether it is a whole guided call, and the layout.
 CASES = {
@@ -35,15 +36,11 @@ def prepare(contender, family, is_guided, is_compiled, layout, size):
     pipe = work.guided_pipeline(family, model) if is_guided else work.Holder(model)
     arguments = (work.guided_arguments if is_guided else work.forward_arguments)(family, model, **tokens[family])
 
-    is_ours = CONTENDERS[contender][1] == "ours"
-
     @torch.no_grad()
     def run():
         if is_guided:
             return pipe(**arguments, generator=torch.Generator().manual_seed(0))[0][0]
         forward = pipe if contender == "dit-wrapper fp8" else pipe.transformer  # fp8 holds in a pipeline's calls.
-        if is_ours:
-            current_mesh().choose_exchange(INSISTING.get(contender))
         # The copy waits for a result that is still on its way.
         return forward(**arguments, return_dict=False)[0][0].clone()
 
@@ -56,17 +53,22 @@ def prepare(contender, family, is_guided, is_compiled, layout, size):
         measures.prepared[contender] = run
         return run().float().cpu().numpy()
     except Exception as error:
-        if is_ours:
+        if CONTENDERS[contender][1] == "ours":
             raise
         return f"{type(error).__name__}: {error}"
 
 
-def tighten_the_link(pools, case):
-    """So that Ulysses' bytes take half of a rank's ideal time. It fails outside `slow_link.sh`."""
-    stock = measure(pools, case, ["stock"], 3, size="proportional")["stock"]["seconds"]
-    bits = 8 * 2 * work.PROPORTIONAL_BYTES / (stock / 4)  # Both directions share the rate.
+def shape_the_link(bits):
+    """It fails outside `slow_link.sh`, which makes the queue."""
     shaping = ["tbf", "rate", f"{bits:.0f}bit", "burst", "256kb", "latency", "2s"]
     subprocess.run(["tc", "qdisc", "change", "dev", "lo", "root", *shaping], check=True)
+
+
+def tighten_the_link(pools, case):
+    """So that Ulysses' bytes take half of a rank's ideal time."""
+    stock = measure(pools, case, ["stock"], 3, size="proportional")["stock"]["seconds"]
+    bits = 8 * 2 * work.PROPORTIONAL_BYTES / (stock / 4)  # Both directions share the rate.
+    shape_the_link(bits)
     pools["ours"].layout = None  # The ranks start again, and measure it.
     return bits
 
@@ -98,18 +100,23 @@ def describe(result):
     return f"{fraction:.3f} of the limit, {1000 * result['seconds']:.0f} ms, distance {result['distance']:.1e}"
 
 
-def measure_all(cases, contenders, rounds, **settings):
-    pools, results = {}, {}
+def measure_case(pools, case, contenders, rounds, **settings):
+    link = {"bits": tighten_the_link(pools, case)} if settings.get("size") == "proportional" else {}
+    results = measure(pools, case, list(dict.fromkeys(["stock", *contenders])), rounds, **settings)
+    results["stock"] |= link
+    print(case, *(f"  {name}: {describe(item)}" for name, item in results.items()), sep="\n", flush=True)
+    return results
+
+
+@contextmanager
+def rank_pools():
+    """Those of each library, as they are needed."""
+    pools = {}
     try:
-        for case in cases:
-            link = {"bits": tighten_the_link(pools, case)} if settings.get("size") == "proportional" else {}
-            results[case] = measure(pools, case, list(dict.fromkeys(["stock", *contenders])), rounds, **settings)
-            results[case]["stock"] |= link
-            print(case, *(f"  {name}: {describe(item)}" for name, item in results[case].items()), sep="\n", flush=True)
+        yield pools
     finally:
         for pool in pools.values():
             pool.close()
-    return results
 
 
 def main():
@@ -120,9 +127,12 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     options = parser.parse_args()
     cases, size = (TIGHT_CASES, "proportional") if options.link == "tight" else (list(CASES), "reference")
-    results = measure_all(options.cases or cases, options.contenders, options.rounds, size=size)
-    earlier = saved.read(options.link)  # A fraction is paired within its own round, so a peer's still holds.
-    saved.update(options.link, {case: earlier.get(case, {}) | items for case, items in results.items()})
+    os.environ.update(measures.KEEPING_MEMORY if options.link == "tight" else {})
+    with rank_pools() as pools:
+        for case in options.cases or cases:
+            items = measure_case(pools, case, options.contenders, options.rounds, size=size)
+            # A fraction is paired within its own round, so an earlier one of a peer's still holds.
+            saved.update(options.link, {case: saved.read(options.link).get(case, {}) | items})
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from harness.ranks import Ranks
 from harness.tensors import distance
 from wrapper.distributed.mesh import current_mesh
 
-SHARES = {"measured shares": None, "equal shares": (1, 1)}
+SHARES = {"measured shares": None, "equal shares": (1, 1), "stated 5 : 2": (5, 2)}
 
 
 def _take_half_of(core):
@@ -53,6 +53,7 @@ def main():
     parser.add_argument("--families", nargs="+", choices=work.MODELS, default=["flux"])
     options, cores, ranks = parser.parse_args(), sorted(os.sched_getaffinity(0))[:2], Ranks()
     multiprocessing.get_context("spawn").Process(target=_take_half_of, args=[cores[1]], daemon=True).start()
+    os.environ.update(measures.KEEPING_MEMORY)
     shares, _ = ranks.run_uninitialised(2, _start, cores)
     for family in options.families:
         error = max(ranks.run_again(2, _prepare, family))

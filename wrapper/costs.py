@@ -16,7 +16,9 @@ EXCHANGES: tuple[Exchange, ...] = (*SCHEDULES, "lanes")
 LANES = (3, 2)  # their parts of a rank's tokens. The last is the smaller, since less work is left to hide its transfer.
 MOST_ROUNDS = 4  # into which the overlapped schedule cuts a rank's heads
 _TRANSFERS: dict[Exchange, int] = {"packed": 2, "overlapped": 4 * MOST_ROUNDS + 2, "lanes": 3 * len(LANES)}
-_COST_OF_LANES = 1.05  # Smaller kernels are less efficient, and partial results have to be merged.
+# A second lane passes over the weights again, which costs as much as so many tokens, and results have to be merged.
+_TOKENS_FOR_A_LANE, _COST_OF_MERGING = 75, 1.04
+_NEVER_HIDDEN = 1 / 6  # of the overlapped schedule's transfers: the first to arrive, and the last
 _LIKE_THE_FASTEST = 0.9  # Cards within a tenth of each other count as equal, so that noise changes no share.
 _STEPS_OF_SPEED = 12
 _SECONDS_TO_CHECK_A_VAE = 0.01  # for which the ranks compare its weights and its input
@@ -104,15 +106,18 @@ class ForwardCost:
     sent: float  # bytes
     attentions: int  # that exchange tensors
     host_seconds: Mapping[Exchange, float]  # that Python needs to issue the work, for each exchange that it can have
+    tokens: float = inf  # on this rank
 
     def card_seconds(self, link: Link, speed: float, exchange: Exchange) -> float:
         computing, attending, on_the_wire = self.flops / speed, self.attention_flops / speed, self.sent / link.bandwidth
         if exchange == "lanes":
             # The link idles while the first lane runs its layers, but for the last lane's output.
             first, last = LANES[0] / sum(LANES), LANES[-1] / sum(LANES)
-            seconds = _COST_OF_LANES * max(computing, first * (computing - attending) + on_the_wire * (1 - last / 4))
+            slowing = _COST_OF_MERGING + _TOKENS_FOR_A_LANE / self.tokens
+            seconds = max(slowing * computing, slowing * first * (computing - attending) + on_the_wire * (1 - last / 4))
         elif exchange == "overlapped":
-            seconds = computing + max(on_the_wire / MOST_ROUNDS, on_the_wire - attending)
+            hiding = attending + (computing - attending) / 6  # Values also travel while queries and keys are projected.
+            seconds = computing + max(_NEVER_HIDDEN * on_the_wire, on_the_wire - hiding)
         else:
             seconds = computing + on_the_wire
         return seconds + 2 * self.attentions * link.latency  # of an attention's first transfer, and its last
@@ -150,4 +155,5 @@ def estimate_forward(
         exchange: blocks * (_HOST_SECONDS_PER_BLOCK[exchange] if ranks > 1 else _STOCK_SECONDS_PER_BLOCK)
         for exchange in (EXCHANGES if has_lanes else SCHEDULES)
     }
-    return ForwardCost(linear_flops + attention_flops, attention_flops, sent, blocks if ranks > 1 else 0, host_seconds)
+    attentions = blocks if ranks > 1 else 0
+    return ForwardCost(linear_flops + attention_flops, attention_flops, sent, attentions, host_seconds, own_tokens)

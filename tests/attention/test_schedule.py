@@ -89,8 +89,8 @@ def test_a_projected_forward_takes_the_longer_of_the_cards_time_and_the_hosts():
     # 100 ms of kernels, 1 ms on the wire, and 2 transfers in each of 50 attentions.
     assert ForwardCost(4e13, 1e13, 1e8, 50, host).seconds(link, 400e12) == pytest.approx(0.102)
     assert ForwardCost(4e11, 1e11, 1e8, 50, host).seconds(link, 400e12) == pytest.approx(0.021)
-    # Overlapping hides three quarters of 40 ms on the wire.
-    assert ForwardCost(8e13, 4e13, 4e9, 50, host).seconds(link, 400e12) == pytest.approx(0.211)
+    # Overlapping hides five sixths of 40 ms on the wire.
+    assert ForwardCost(8e13, 4e13, 4e9, 50, host).seconds(link, 400e12) == pytest.approx(0.201 + 0.04 / 6)
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,39 @@ def test_a_call_in_which_one_rank_runs_out_of_memory_is_repeated_on_the_same_ran
     assert (tmp_path / "failed").exists() and rank_processes(pipe) == ranks
 
 
+@pytest.mark.parametrize("fault", ["a killed rank", pytest.param("one rank raises", marks=pytest.mark.exhaustive)])
+def test_it_restarts_and_repeats_what_was_applied(pipe, fault):
+    def fail(pipeline, step, timestep, tensors):
+        if os.environ["RANK"] == "1":
+            os.kill(os.getpid(), signal.SIGKILL) if fault == "a killed rank" else 1 / 0
+        return tensors
+
+    stock, ranks = CASES["flux"].build(), rank_processes(pipe)
+    shift = stock.transformer.proj_out.bias.data.add_(1)
+    assert pipe.apply(lambda pipeline: pipeline.transformer.proj_out.bias.data.add_(1)).equal(shift)
+    expected = (wrapper.RankError, "Rank 1 was ended by SIGKILL") if "killed" in fault else (ZeroDivisionError, "zero")
+    with pytest.raises(expected[0], match=expected[1]):
+        pipe("a cat", **SIZE, callback_on_step_end=fail)
+    assert_stock(pipe, stock)
+    assert not any(rank.is_running() for rank in ranks)
+    pipe.apply(lambda pipeline: pipeline.transformer.proj_out.bias.data.sub_(1))
+
+
+def test_an_apply_that_fails_leaves_nothing_and_one_that_draws_is_repeated_alike(pipe):
+    def shift(pipeline, by):
+        pipeline.transformer.proj_out.bias.data.add_(by)
+
+    noise_added = pipe.apply(lambda pipeline: shift(pipeline, drawn := torch.randn(16)) or drawn)
+    with pytest.raises(ZeroDivisionError):
+        pipe.apply(lambda pipeline: shift(pipeline, 1) or 1 / 0)
+    shift(stock := CASES["flux"].build(), noise_added)
+    assert_stock(pipe, stock)
+    pipe.apply(lambda pipeline: shift(pipeline, -noise_added))
+
+
+# No test below kills these ranks, which would lose their coverage.
+
+
 @pytest.fixture(scope="module")
 def loras(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loras")
@@ -312,36 +345,6 @@ def test_only_the_user_can_reach_it(pipe):
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     with socket.socket(socket.AF_UNIX) as stranger, pytest.raises(ConnectionRefusedError):
         stranger.connect(f"/proc/self/fd/{os.open(folder, os.O_PATH)}/pool")
-
-
-@pytest.mark.parametrize("fault", ["a killed rank", pytest.param("one rank raises", marks=pytest.mark.exhaustive)])
-def test_it_restarts_and_repeats_what_was_applied(pipe, fault):
-    def fail(pipeline, step, timestep, tensors):
-        if os.environ["RANK"] == "1":
-            os.kill(os.getpid(), signal.SIGKILL) if fault == "a killed rank" else 1 / 0
-        return tensors
-
-    stock, ranks = CASES["flux"].build(), rank_processes(pipe)
-    shift = stock.transformer.proj_out.bias.data.add_(1)
-    assert pipe.apply(lambda pipeline: pipeline.transformer.proj_out.bias.data.add_(1)).equal(shift)
-    expected = (wrapper.RankError, "Rank 1 was ended by SIGKILL") if "killed" in fault else (ZeroDivisionError, "zero")
-    with pytest.raises(expected[0], match=expected[1]):
-        pipe("a cat", **SIZE, callback_on_step_end=fail)
-    assert_stock(pipe, stock)
-    assert not any(rank.is_running() for rank in ranks)
-    pipe.apply(lambda pipeline: pipeline.transformer.proj_out.bias.data.sub_(1))
-
-
-def test_an_apply_that_fails_leaves_nothing_and_one_that_draws_is_repeated_alike(pipe):
-    def shift(pipeline, by):
-        pipeline.transformer.proj_out.bias.data.add_(by)
-
-    noise_added = pipe.apply(lambda pipeline: shift(pipeline, drawn := torch.randn(16)) or drawn)
-    with pytest.raises(ZeroDivisionError):
-        pipe.apply(lambda pipeline: shift(pipeline, 1) or 1 / 0)
-    shift(stock := CASES["flux"].build(), noise_added)
-    assert_stock(pipe, stock)
-    pipe.apply(lambda pipeline: shift(pipeline, -noise_added))
 
 
 def test_an_apply_that_cannot_be_repeated_is_named_and_can_be_forgotten(tmp_path):

@@ -1,6 +1,7 @@
 """Measuring the ranks: the link between them, how fast each computes, and how fast the host fills a card."""
 
 import os
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -71,7 +72,7 @@ def measure_speeds(device: torch.device, gather: Gather) -> tuple[float, ...]:
             _wait_for(device)
         return _EFFICIENCY * products * 2 * side**3 / (time.perf_counter() - start)
 
-    measured = list(zip(places, gather(max(one_try() for _ in range(_TRIES))), strict=True))
+    measured = list(zip(places, gather(statistics.median(one_try() for _ in range(_TRIES))), strict=True))
     return levelled([max(speed for other, speed in measured if other == place) for place in places])
 
 

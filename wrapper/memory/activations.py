@@ -16,6 +16,7 @@ from ..compat import TorchDispatchMode, tree_leaves
 from .geometry import Geometry, first_setting
 
 _TEXT_TOKENS = 512
+_MOST_WORKSPACE = 32 << 20  # in which the kernels for products lay out their operands
 _LATENT_SIDE = 16  # at which a VAE is tried. All that it needs grows with the pixels.
 _PIXEL_COPIES = 3  # in fp32, as a pipeline scales and stacks its result
 
@@ -57,7 +58,8 @@ def of_blocks(blocks: Iterable[nn.Module], tokens: float, itemsize: int) -> int:
     if not widths:
         return 0
     width, feed_forward = statistics.mode(widths), max(widths)
-    return int(tokens * (max(2 * feed_forward + 8 * width, 15 * width) * itemsize + 2 * width * 4))
+    workspace = min(_MOST_WORKSPACE, 24 * width**2 * itemsize)
+    return int(tokens * (max(2 * feed_forward + 8 * width, 15 * width) * itemsize + 2 * width * 4)) + workspace
 
 
 def of_vae(geometry: Geometry, demand: Demand) -> tuple[int, int]:
