@@ -7,7 +7,8 @@ import wrapper
 from benchmarks import saved, work
 from harness.simulation import fake_mesh, fake_ranks
 from harness.traffic import Traffic
-from wrapper.engine.pipeline_spec import self_attention
+from wrapper.plans.sizes import workload_of
+from wrapper.wrapping.division import plan_of
 
 MODELS = {
     "FLUX.1": ("flux", {}),
@@ -33,7 +34,7 @@ def count(model, arguments, ranks):
         "attention flops": sum(
             count for name, count in by_operator.items() if name not in ("mm", "addmm", "convolution")
         ),
-        "attentions": len(self_attention(model)),
+        "attentions": workload_of(model, plan_of(model)).blocks,
         "sent": sum(traffic.sent),
         "output": output.nbytes,
     }
