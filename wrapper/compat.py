@@ -13,6 +13,7 @@ from diffusers.hooks.group_offloading import _is_group_offload_enabled
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from diffusers.modular_pipelines import BlockState, ComponentSpec, LoopSequentialPipelineBlocks, ModularPipelineBlocks
 from torch import Tensor, nn
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir as default_compiler_cache
 from torch.distributed.distributed_c10d import AllToAllOptions
 from torch.distributed.distributed_c10d import _resolve_process_group as process_group_named
 from torch.utils._device import DeviceContext
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 __all__ = [
     "AllToAllOptions",
     "TorchDispatchMode",
+    "default_compiler_cache",
     "process_group_named",
     "tree_flatten",
     "tree_leaves",
@@ -36,6 +38,7 @@ without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
 
 # Attributes of a module's instance.
 COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` puts in front of the hooks and the forward
+UNCOMPILED_CALL = "_call_impl"  # the method that runs the hooks and the forward
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 LORA_SWITCHES = frozenset({"_active_adapter", "_disable_adapters"})  # of peft's layers
 

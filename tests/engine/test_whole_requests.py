@@ -1,6 +1,7 @@
 """What the engine does around the denoising loop."""
 
 import json
+import os
 from collections import Counter
 from unittest.mock import patch
 
@@ -148,3 +149,20 @@ def _graphs_after_each_size(*words):
                 engine.submit([request._replace(prompt=prompt, settings=settings)], lambda _: None).future.result()
                 counts.append(len(graphs))
     return counts
+
+
+def test_a_restart_finds_the_compiled_blocks_in_the_users_cache(ranks, saved, tmp_path):
+    words = [*saved("flux"), "--prompt", "a cat", "--use_torch_compile"]
+    for own in (None, str(tmp_path)):
+        expected = own or os.path.join(os.environ["XDG_CACHE_HOME"], "dit-wrapper/compiled")
+        assert ranks.run_uninitialised(1, _compilers_cache, own, *words) == [expected]
+
+
+def _compilers_cache(own, *words):
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    with patch.dict(os.environ), patch.object(torch, "compile", side_effect=lambda function, **_: function):
+        os.environ.pop("TORCHINDUCTOR_CACHE_DIR", None)
+        os.environ.update({"TORCHINDUCTOR_CACHE_DIR": own} if own else {})
+        cache_dir()  # as importing torch's compiler does
+        return after_a_call(lambda _: cache_dir(), *words)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from multiprocessing import AuthenticationError
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import diffusers
@@ -23,6 +24,7 @@ import torch
 from safetensors.torch import save_file
 
 import wrapper
+from harness import ranks as rank_process
 from harness.server import until
 from harness.tensors import distance, noise
 from tests.cli.test_commands import generate
@@ -32,6 +34,10 @@ from tests.runtime.test_changes import _lora_weights
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
+from wrapper.client import calls
+from wrapper.client.choices import Choices
+from wrapper.client.records import Origin
+from wrapper.client.served import Served
 from wrapper.pool import wire
 
 SIZE = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_length": 8, "output_type": "pt"}
@@ -426,3 +432,23 @@ def test_values_arrive_as_they_left(family, length):
     for sent, value in zip(values, arrived, strict=True):
         assert (type(value), value.dtype, value.shape) == (type(sent), sent.dtype, sent.shape) and (value == sent).all()
     assert isinstance(arrived[0], np.ndarray) and arrived[0].flags.writeable
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_text_is_encoded_once_for_each_lora_until_the_users_code_has_had_the_pipeline(ranks, layout, loras):
+    assert ranks.run(layout, _encodings, loras[0]) == [[1, 0, 1, 0, 1, 1, 1, 1]] * 2
+
+
+def _encodings(lora):
+    def count(pipe, **arguments):
+        choices, encodings = Choices.taken_from(arguments, None), []
+        worker = SimpleNamespace(subject=pipe, world=rank_process.world, after_step=lambda _: None)
+        with pipe._pipe.text_encoder_2.register_forward_hook(lambda *_: encodings.append(0)):
+            calls.Call(("a cat",), SIZE | arguments, choices, Origin({}, ()), 0)(worker)
+        return len(encodings)
+
+    pipe, other = (Served(wrapper.parallelize(CASES["flux"].build()), is_stock=True) for _ in range(2))
+    counts = [count(pipe), count(pipe), count(pipe, lora=lora), count(pipe, lora=lora)]
+    counts += [count(pipe, callback_on_step_end=lambda *given: given[-1]), count(pipe), count(other)]
+    other.plain()
+    return [*counts, count(other)]

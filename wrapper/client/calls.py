@@ -63,7 +63,8 @@ class Call:
             defaults = defaults_of(type(pipe).__call__)
             named = dict(zip(defaults, args, strict=False)) | kwargs
             torch.manual_seed(self.seed)
-            output = pipe(*args, **kwargs)
+            with worker.subject.remembering_text(pipe, self.choices, named):
+                output = pipe(*args, **kwargs)
         add_records(output, self.origin, self.choices, named, defaults, self.own_seed)
         return output, [generator.get_state() for generator in generators]
 
@@ -123,7 +124,7 @@ def load(
         pipe = load_pipeline(source, dtype=dtype, revision=revision, memory_limit=limit, quantize=quantize)
     hide_progress_bars(pipe)
     mesh = current_mesh()
-    worker.subject = Served(pipe)
+    worker.subject = Served(pipe, is_stock=not callable(source))
     if mesh.size > 1:
         divide_vae_in_calls(parallelize(pipe), where_it_pays=True)
     if not denoisers_of(pipe):

@@ -1,8 +1,8 @@
 """A pool's pipeline on a rank, and the twin of it that a call with choices of its own gets."""
 
 import copy
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import diffusers
@@ -13,12 +13,14 @@ from ..cache.feature import disable_cache, enable_cache
 from ..cache.settings import Cache
 from ..engine.loras import Loras
 from ..engine.request import split_expert
+from ..engine.text_cache import TextCache
 from ..engine.variants import check_can_run, defaults_of, variant_of, variants_of
 from ..errors import UsageError
 from ..memory.components import check_nothing_is_dropped
 from ..memory.stock import hide_progress_bars
-from ..runtime.adapter import denoisers_of, models_of
+from ..runtime.adapter import denoisers_of, has_callback, models_of
 from ..runtime.features import set_setup, setup_of
+from ..runtime.hooks import attached
 from ..wrapping.pipeline import take_over_calls
 from .choices import Choices, Lora
 
@@ -26,12 +28,15 @@ _INPUTS = {"image", "mask_image", "video"}
 
 
 class Served:
-    def __init__(self, pipe: DiffusionPipeline) -> None:
+    def __init__(self, pipe: DiffusionPipeline, is_stock: bool) -> None:
         self._pipe, self._loras = pipe, Loras(pipe, (), {})
         self._stamps: dict[str, object] = {}
+        # None once the user's code has had the pipeline, since that may change how text is encoded.
+        self._texts = TextCache() if is_stock else None
 
     def plain(self) -> DiffusionPipeline:
         """With none of the calls' LoRAs, which the user's own code does not know of."""
+        self._texts = None
         if self._stamps:
             with self._keeping_the_users_loras():
                 self._loras.unload()
@@ -57,6 +62,13 @@ class Served:
         with self._keeping_the_users_loras():
             self._use(choices.loras)
             yield pipe
+
+    def remembering_text(
+        self, pipe: DiffusionPipeline, choices: Choices, arguments: Mapping[str, Any]
+    ) -> AbstractContextManager[object]:
+        if has_callback(arguments):
+            self._texts = None
+        return attached(self._texts.hooks(pipe, arguments, choices.loras or ()) if self._texts else ())
 
     def _taking(self, inputs: set[str]) -> DiffusionPipeline:
         """It is made for each call, so that it has all that was applied to the pipeline."""

@@ -9,6 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ..cache.feature import cache_summary, disable_cache, enable_cache
+from ..compat import default_compiler_cache
 from ..distributed.mesh import current_mesh
 from ..distributed.world import World
 from ..errors import UsageError
@@ -30,8 +31,10 @@ from .config import EngineConfig
 from .loras import Loras
 from .pixels import output_type_for, pixels_of
 from .stopwatch import Stopwatch
-from .text_cache import TextCache, text_sites
+from .text_cache import TextCache
 from .variants import defaults_of, variant_of
+
+_COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 class Text(NamedTuple):
@@ -64,8 +67,9 @@ class Runner:
 
     def compile(self) -> None:
         if self.config.use_torch_compile:
-            # torch's own place is among the temporary files, which a container or a reboot loses.
-            os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
+            # torch fills in the variable on import, with a place among the temporary files, which a reboot loses.
+            if os.environ.get(_COMPILER_CACHE) in (None, default_compiler_cache()):
+                os.environ[_COMPILER_CACHE] = str(cache_folder() / "compiled")
             for model in denoisers_of(self.pipe):
                 model.compile_repeated_blocks(dynamic=self.config.expects_any_size or None)
 
@@ -119,14 +123,8 @@ class Runner:
         return output
 
     def _hooks(self, pipe: DiffusionPipeline, arguments: dict[str, Any], stopwatch: Stopwatch) -> Iterator[Hook]:
-        # A LoRA may reach the text encoders, and these arguments may scale it.
-        loras = self._loras.active, repr([value for name, value in arguments.items() if name.endswith("_kwargs")])
-        for place, (namespace, name, function) in enumerate(text_sites(pipe)):
-            yield (
-                namespace,
-                name,
-                stopwatch.timing("text", self.texts.remembering(function, (type(pipe).__name__, place, loras))),
-            )
+        for namespace, name, function in self.texts.hooks(pipe, arguments, self._loras.active):
+            yield namespace, name, stopwatch.timing("text", function)
         for holder, name in ((getattr(pipe, "vae", None), "encode"), (pipe, "encode_image")):
             if hasattr(type(holder), name):
                 yield vars(holder), name, stopwatch.timing("inputs", getattr(holder, name))

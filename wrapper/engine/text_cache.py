@@ -3,14 +3,14 @@
 import functools
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from diffusers import DiffusionPipeline, ModularPipeline
 from torch import Tensor
 
-from ..compat import COMPILED_CALL, call_with_hooks, tree_flatten, tree_unflatten
+from ..compat import UNCOMPILED_CALL, tree_flatten, tree_unflatten
 from ..runtime.adapter import is_text_encoder, models_of
 
 _MOST_BYTES = 256 << 20
@@ -33,12 +33,12 @@ class _Entry(NamedTuple):
     size: int
 
 
-def text_sites(pipe: DiffusionPipeline) -> Iterator[tuple[dict[str, Any], str, _Function]]:
+def _text_sites(pipe: DiffusionPipeline) -> Iterator[tuple[dict[str, Any], str, _Function]]:
     """Each function that encodes text, with the namespace and the name under which a hook can take its place."""
     if isinstance(pipe, ModularPipeline):  # Its blocks call the encoders directly.
         for name, model in models_of(pipe).items():
             if is_text_encoder(name):
-                yield vars(model), COMPILED_CALL, functools.partial(call_with_hooks, model)
+                yield vars(model), UNCOMPILED_CALL, getattr(model, UNCOMPILED_CALL)
     else:
         yield from ((vars(pipe), name, getattr(pipe, name)) for name in filter(_METHODS.fullmatch, dir(type(pipe))))
 
@@ -49,6 +49,14 @@ class TextCache:
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._size = 0
+
+    def hooks(
+        self, pipe: DiffusionPipeline, arguments: Mapping[str, Any], loras: Hashable
+    ) -> Iterator[tuple[dict[str, Any], str, _Function]]:
+        """For a call with these arguments. A LoRA may reach the text encoders, and the arguments may scale it."""
+        scales = repr([value for name, value in arguments.items() if name.endswith("_kwargs")])
+        for place, (namespace, name, function) in enumerate(_text_sites(pipe)):
+            yield namespace, name, self.remembering(function, (type(pipe).__name__, place, loras, scales))
 
     def remembering(self, function: _Function, context: Hashable) -> _Function:
         """`context` must name the function, and all but its arguments that its result depends on."""
