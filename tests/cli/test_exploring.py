@@ -11,14 +11,16 @@ from safetensors.torch import save_file
 
 import wrapper
 from tests.cli.test_batches import parsed, results_in
-from tests.cli.test_commands import assert_same, command, generate, inputs, saved  # noqa: F401
+from tests.cli.test_commands import after_a_call, assert_same, command, generate, inputs, saved  # noqa: F401
 from tests.hub import publish
+from tests.memory.test_mapped import backing_of
 from tests.test_scripts import pixels
 from tests.tiny import CASES
-from tests.tiny.single_file import original_weights
+from tests.tiny.single_file import original_weights, tiny_sdxl
 from wrapper.cli.options import parse
 from wrapper.engine.runner import Runner
 from wrapper.results.result import Result, encode, read_record
+from wrapper.runtime.adapter import models_of
 
 CALL = {"height": 80, "width": 48, "num_inference_steps": 3}
 
@@ -125,18 +127,34 @@ def _failing_on_bad(*words):
         return command(*words)
 
 
-@pytest.mark.parametrize("predicts_v", [False, True])
-def test_a_whole_pipeline_in_one_file(ranks, saved, predicts_v, tmp_path):
-    pipe, words = CASES["sd"].build(), saved("sd")
-    for model in (pipe.unet, pipe.vae, pipe.text_encoder):
+@pytest.mark.parametrize(("build", "predicts_v"), [(tiny_sdxl, False), (CASES["sd"].build, True)], ids=["sdxl", "sd"])
+def test_a_whole_pipeline_in_one_file(ranks, saved, build, predicts_v, tmp_path):
+    pipe, words = build(), saved("sd")
+    pipe.save_pretrained(tmp_path / "base")
+    for model in models_of(pipe).values():
         list(model.parameters())[-1].data += 0.3
     save_file(original_weights(pipe) | ({"v_pred": torch.ones(1)} if predicts_v else {}), tmp_path / "mix.safetensors")
-    own = ["--model", tmp_path / "mix.safetensors", "--model_config", words[1], "--prompt", "a cat"]
+    own = ["--model", tmp_path / "mix.safetensors", "--model_config", tmp_path / "base", "--prompt", "a cat"]
     (result,), _ = generate(ranks, 2, tmp_path, *words, *own, "--cfg_degree", 2)
     pipe.scheduler.register_to_config(prediction_type="v_prediction" if predicts_v else "epsilon")
     stock = pipe("a cat", **CALL, generator=torch.Generator().manual_seed(42)).images[0]
     assert np.abs(pixels(result).astype(int) - np.asarray(stock)).max() <= 1
     assert read_record(result)["flags"]["model"] == str(tmp_path / "mix.safetensors")
+    (files,) = ranks.run_uninitialised(1, after_a_call, _files_behind_weights, *words, *own, "--dtype", "bfloat16")
+    assert "memfd" in files["unet"]
+
+
+def _files_behind_weights(runner):
+    """Empty for a model that has a weight in the rank's own memory."""
+    found = {name: min(backing_of(model.parameters())) for name, model in models_of(runner.pipe).items()}
+    return {name: file if inode else "" for name, (inode, file) in found.items()}
+
+
+def test_a_controlnet_and_another_vae_are_shared_between_ranks_too(ranks, saved, inputs):
+    words = [*saved("flux"), *inputs("--controlnet @controlnet --input control_image=@photo.jpg"), "--prompt", "a"]
+    words += ["--vae", words[1], "--dtype", "bfloat16"]
+    (files,) = ranks.run_uninitialised(1, after_a_call, _files_behind_weights, *words)
+    assert "memfd" in files["controlnet"] and "memfd" in files["vae"]
 
 
 def test_another_vae_and_a_revision(ranks, saved, tmp_path):

@@ -14,12 +14,11 @@ from ..distributed.mesh import current_mesh
 from ..errors import CheckpointError, UsageError
 from ..families import parallelize
 from ..memory.activations import Demand
-from ..memory.checkpoint import load_whole
 from ..memory.components import class_names_in, dtypes_for
 from ..memory.fitting import Form, load_on_host, switch_on
 from ..memory.loading import load_pipeline
-from ..memory.mapped import map_single_file
-from ..memory.modular import folder_of, read_index
+from ..memory.mapped import map_pretrained, map_single_file
+from ..memory.modular import read_index
 from ..memory.sharding import shard_weights
 from ..memory.single_file import whole_pipelines_parts
 from ..memory.vae import divide_vae_in_calls, parallelize_vae
@@ -70,16 +69,15 @@ def given_parts(config: EngineConfig, denoiser_classes: Mapping[str, Any], commi
     """The components that flags put in place of the checkpoint's own."""
     dtype, revision, parts = getattr(torch, config.dtype), commits[config.source], dict[str, Any]()
     index, first = read_index(config.source, revision), config.transformer
+    own = {"config": config.source, "config_revision": revision}
     if config.single_file and "unet" in denoiser_classes:
         own_class, place = getattr(diffusers, index["_class_name"]), {"config": config.source, "revision": revision}
-        parts = whole_pipelines_parts(own_class, config.single_file, dtype, **place)
+        unet = map_single_file(denoiser_classes["unet"], config.single_file, dtype, **own, subfolder="unet")
+        parts = whole_pipelines_parts(own_class, config.single_file, dtype, unet=unet, **place)
     else:  # A transformer is shared without its encoders.
         first = first or config.single_file
     if config.controlnet:
-        parts["controlnet"] = diffusers.AutoModel.from_pretrained(
-            config.controlnet, torch_dtype=dtype, revision=commits[config.controlnet]
-        )
-    own = {"config": config.source, "config_revision": revision}
+        parts["controlnet"] = _controlnet_from(config.controlnet, commits[config.controlnet], dtype)
     for name, file in ((next(iter(denoiser_classes)), first), ("transformer_2", config.transformer_2)):
         if file:
             parts[name] = map_single_file(denoiser_classes[name], file, dtype, **own, subfolder=name)
@@ -93,6 +91,13 @@ def given_parts(config: EngineConfig, denoiser_classes: Mapping[str, Any], commi
     return parts
 
 
+def _controlnet_from(source: str, revision: str | None, dtype: torch.dtype) -> Any:
+    name = diffusers.AutoModel.load_config(source, revision=revision).get("_class_name", "")
+    if not hasattr(diffusers, name):
+        raise UsageError(f"{source} is no model of diffusers {diffusers.__version__}. Give a ControlNet in its format.")
+    return map_pretrained(getattr(diffusers, name), source, "", revision, dtype)
+
+
 def _vae_from(vae_class: Any, source: str, revision: str | None, dtype: torch.dtype) -> Any:
     """Its own folder, or a whole pipeline's."""
     try:
@@ -100,7 +105,7 @@ def _vae_from(vae_class: Any, source: str, revision: str | None, dtype: torch.dt
         subfolder = "vae"
     except CheckpointError:
         subfolder = ""
-    return load_whole(vae_class, folder_of(source, subfolder, revision), dtype)
+    return map_pretrained(vae_class, source, subfolder, revision, dtype)
 
 
 def form_of(config: EngineConfig, pipeline_class: type, revision: str | None) -> Form:

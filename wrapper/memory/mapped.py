@@ -21,12 +21,15 @@ from transformers import GenerationConfig, PreTrainedModel
 from ..compat import fp32_modules_of, rename_old_weights
 from ..distributed.cards import own_device
 from ..errors import CheckpointError, UnsupportedError
-from .checkpoint import check_shapes, empty_model, index_files, refuse_misfits
+from .checkpoint import check_shapes, empty_model, index_files, refuse_misfits, weight_files
+from .modular import folder_of
 from .quantising import Quantisation, quantise_forms, quantised
 from .shared import shared_tensors
 from .tensors import plain_parts
 
 _FILES = "_mapped_files"  # of a model: each file's inode, size and time, as they were when it was mapped
+# Such repositories often hold the same weights in several forms.
+_PLAIN_WEIGHTS = ("config.json", "diffusion_pytorch_model.safetensors*", "diffusion_pytorch_model-*.safetensors")
 
 
 def empty_from(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, quantize: Quantisation | None) -> Any:
@@ -56,6 +59,18 @@ def map_model(empty: Any, folder: Path, files: list[Path], dtype: torch.dtype, q
     else:
         model = _transformers_model(empty, folder, files, dtype)
     return _noting(model, files)
+
+
+def map_pretrained(
+    model_class: Any, source: str, subfolder: str, revision: str | None, dtype: torch.dtype
+) -> nn.Module:
+    """One of diffusers' models, from a folder or the hub. Only plain safetensors can be shared."""
+    config = model_class.load_config(source, subfolder=subfolder, revision=revision)
+    if not config.get("quantization_config"):
+        folder = folder_of(source, subfolder, revision, _PLAIN_WEIGHTS)
+        if files := weight_files(folder):
+            return map_model(empty_model(model_class, config, dtype), folder, files, dtype, None)
+    return model_class.from_pretrained(source, subfolder=subfolder, revision=revision, torch_dtype=dtype)
 
 
 def map_single_file(model_class: Any, file: str, dtype: torch.dtype, **options: Any) -> ModelMixin:

@@ -1,6 +1,6 @@
 """Finding and loading a modular pipeline's components, each of which may come from another repository."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +70,10 @@ def load_other_components(pipe: ModularPipeline, given: Mapping[str, Any], dtype
     pipe.update_components(**given)
 
 
-def folder_of(repository: str, subfolder: str, revision: str | None) -> Path:
+def folder_of(
+    repository: str, subfolder: str, revision: str | None, files: Sequence[str] = ("*.json", "*.safetensors")
+) -> Path:
     if not Path(repository).is_dir():
-        patterns = [str(Path(subfolder, f"*.{suffix}")) for suffix in ("json", "safetensors")]
+        patterns = [str(Path(subfolder, pattern)) for pattern in files]
         repository = snapshot_download(repository, revision=revision, allow_patterns=patterns)
     return Path(repository, subfolder)
