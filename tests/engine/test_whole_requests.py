@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections import Counter
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from tests.tiny import CASES, modular
 from wrapper.costs import ASSUMED, dividing_a_vae_pays
 from wrapper.engine import text_cache
 from wrapper.engine.pixels import results_of
+from wrapper.engine.runner import Runner
 from wrapper.memory import vae
 from wrapper.results.stages import STAGES
 from wrapper.traits import gives_tensors
@@ -59,6 +61,25 @@ def test_each_distinct_text_is_encoded_once_and_the_stages_are_timed(ranks, save
     for name, stages in timings["stages"].items():
         assert set(stages) == set(STAGES) and all(stages[stage] > 0 for stage in ("text", "decoding", "file"))
         assert sum(stages[stage] for stage in STAGES[1:5]) == pytest.approx(timings["seconds"][name][0], abs=0.05)
+
+
+def test_replicas_each_take_the_seeds_of_one_prompt(ranks, saved, tmp_path):
+    words = [*saved("flux"), "--prompt", "a cat", "an ox", "--num_images_per_prompt", 3, "--data_parallel_degree", 2]
+    each = ranks.run_uninitialised(2, _encodings_in_step, *words, "--output_directory", tmp_path)
+    assert each == [1, 1] and len(list(tmp_path.glob("0*"))) == 6
+
+
+def _encodings_in_step(*words):
+    """The replicas end each call together, and late enough for the next to be waiting."""
+
+    def run(*args, stock=Runner.run):
+        output = stock(*args)
+        torch.distributed.barrier()
+        time.sleep(0.5)
+        return output
+
+    with patch.object(Runner, "run", run):
+        return _counting_encoders(*words)[0][T5EncoderModel]
 
 
 def test_a_lora_in_the_text_encoder_gets_embeddings_of_its_own(ranks, saved, tmp_path):

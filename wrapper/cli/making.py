@@ -1,12 +1,13 @@
 """Keeping the engine's replicas busy with a run's requests, while other commands may work in the same folder."""
 
+import itertools
 import json
 import os
 import statistics
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, wait
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -43,7 +44,7 @@ class Making:
         self._alone: set[int] = set()  # whose batch has failed
         self._failures: dict[int, str] = {}  # where each came from
         self._skipped_steps: list[tuple[int, int]] = []
-        self._dealing = threading.Lock()  # Calls start in the order of their requests.
+        self._dealing = threading.Lock()  # Calls are queued in the order of `_waiting`.
         self._timings: dict[str, Sequence[float]] = {}  # the seconds of each call, by the result's name
         self._stages: dict[str, Stages] = {}
         self._places: dict[str, int] = {}
@@ -92,7 +93,9 @@ class Making:
 
     def _make_free(self, places: list[int], threads: Executor) -> list[int]:
         """Returns those that another command has claimed."""
-        self._waiting, self._taken, replicas = deque(places), [], self._engine.degrees.data_parallel_degree
+        replicas = self._engine.degrees.data_parallel_degree
+        self._waiting = deque(self._side_by_side(places, replicas) if self._batch.batch_size == 1 else places)
+        self._taken = []
         workers = {threads.submit(self._work) for _ in range(_CALLS_FOR_A_REPLICA * replicas)}
         while workers:
             ended, workers = wait(workers, 1, FIRST_EXCEPTION)
@@ -104,6 +107,12 @@ class Making:
                 raise RankTimeoutError("A replica has stopped. Run the same command again to make the rest.")
         return self._taken
 
+    def _side_by_side(self, places: list[int], replicas: int) -> Iterator[int]:
+        """The seeds of as many prompts as there are replicas, in turn, so that each prompt is encoded on only one."""
+        runs = (list(run) for _, run in itertools.groupby(places, lambda place: self._requests[place].prompt))
+        while together := list(itertools.islice(runs, replicas)):
+            yield from (place for turn in itertools.zip_longest(*together) for place in turn if place is not None)
+
     def _work(self) -> None:
         while True:
             with ExitStack() as claims:
@@ -112,7 +121,9 @@ class Making:
                         return
                     requests = [self._requests[place] for place in places]
                     on_step = partial(self._bar.after_step, places[0], len(places))
-                    task = self._engine.submit(requests, on_step, iterations=self._batch.num_iterations)
+                    task = self._engine.submit(
+                        requests, on_step, iterations=self._batch.num_iterations, topic=requests[0].prompt
+                    )
                 try:
                     with self._engine.advising(self._batch.batch_size):
                         results = task.future.result()

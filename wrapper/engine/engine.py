@@ -1,7 +1,7 @@
 """The engine: it checks requests, loads the model on its ranks, and queues, runs and cancels calls."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -142,14 +142,19 @@ class Engine:
         return advising(self.spec, self.degrees, batch_size)
 
     def submit(
-        self, requests: Sequence[Request], on_event: Callable[[Any], None], previews: int = 0, iterations: int = 1
+        self,
+        requests: Sequence[Request],
+        on_event: Callable[[Any], None],
+        previews: int = 0,
+        iterations: int = 1,
+        topic: Hashable = None,
     ) -> Task:
         """Queue one call, for requests with the same settings, on the next replica that is free.
 
         The task's future gives their `Result`s in order. `on_event` gets each step's `Progress`, and each preview.
         """
         function = partial(on_ranks.make, *self._for_ranks(requests), previews, iterations)
-        return self._pool.submit(Task(message_for(function), on_event=on_event))
+        return self._pool.submit(Task(message_for(function), on_event=on_event, topic=topic))
 
     def cancel(self, task: Task) -> None:
         """A call that has begun stops after its present step."""

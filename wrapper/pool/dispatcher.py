@@ -1,12 +1,13 @@
 """The thread that deals a pool's tasks to its ranks, and starts the ranks again when they are lost or out of step."""
 
+import itertools
 import logging
 import os
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from operator import methodcaller
@@ -37,7 +38,7 @@ class _Run:
 
 
 class Dispatcher:
-    """Any thread may call its public methods. Tasks start in the order in which they came."""
+    """Any thread may call its public methods. Tasks with no topic start in the order in which they came."""
 
     def __init__(self, new_ranks: Callable[[], Ranks], may_restart: bool = True) -> None:
         """The ranks start at once, and wait for `set_up`. Unless `may_restart`, their first fault is the end."""
@@ -45,6 +46,7 @@ class Dispatcher:
         self.restarts = 0
         self._new_ranks, self._may_restart = new_ranks, may_restart
         self._replicas: list[range] = []  # from the fastest
+        self._topics: dict[range, Hashable] = {}  # of each replica's last task
         self._is_set_up = False
         self._history: list[tuple[str, wire.Parts]] = []  # the lasting tasks, with their names
         self._process = os.getpid()
@@ -209,9 +211,16 @@ class Dispatcher:
             with self._lock:
                 if not (self._queue and free) or (self._queue[0].is_for_all and busy):
                     return
-                task = self._queue.popleft()
+                self._queue.remove(task := self._next_for(free[0]))
+                self._topics[free[0]] = task.topic
             if task.future.set_running_or_notify_cancel():
                 self._begin(task, range(ranks.count) if task.is_for_all else free[0], ranks)
+
+    def _next_for(self, replica: range) -> Task:
+        """The first of its own topic, or else of one that no other replica has."""
+        own, taken = self._topics.get(replica), self._topics.values()
+        choices = itertools.takewhile(lambda task: task.topic is not None, self._queue)
+        return min(choices, key=lambda task: (task.topic != own, task.topic in taken), default=self._queue[0])
 
     def _begin(self, task: Task, members: range, ranks: Ranks) -> None:
         task.begun_at = time.monotonic()

@@ -1,7 +1,7 @@
 """A piece of work for a pool's ranks, and what can come of it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ class Task:
     is_for_all: bool = False  # or for one replica
     is_lasting: bool = False  # One for all that changes the ranks is repeated after a restart.
     name: str = ""  # by which a lasting one of the user's can be forgotten
+    topic: Hashable = None  # One that has a topic may pass others, to reach the replica that has just had the same.
     wants_result: bool = True
     on_event: Callable[[Any], None] = lambda _: None
     future: Future[Any] = field(default_factory=Future)
