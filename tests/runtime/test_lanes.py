@@ -166,14 +166,15 @@ def _obstructed(reason):
 @pytest.mark.parametrize("layout", ["U2"])
 def test_a_slow_link_chooses_lanes_and_an_error_in_one_leaves_nothing_behind(ranks, layout):
     ranks.exchange = None
-    for exchanges, messages, error in ranks.run(layout, _on_two_links):
-        assert exchanges == [{"packed"}, {"lanes"}] and messages == ["MainThread", "dit-wrapper lane_0"]
-        assert error < TOLERANCE
+    for exchanges, messages, error in ranks.run(layout, _on_three_links):
+        assert exchanges == [{"packed"}, {"overlapped"}, {"lanes"}]
+        assert messages == ["MainThread", "dit-wrapper lane_0"] and error < TOLERANCE
 
 
-def _on_two_links():
+def _on_three_links():
     pipe, mesh, exchanges, messages = wrapper.parallelize(build("flux")), current_mesh(), [], []
-    for bandwidth in (1e12, 1e5):
+    # With so few tokens a second lane doubles the work, so only the slowest link makes up for it.
+    for bandwidth in (1e12, 1e5, 1e3):
         slow = replace(mesh.replica_grid, link=Link(1e-5, bandwidth), speeds=(1e7, 1e7))
         with patch.object(mesh, "replica_grid", slow):
             result_of("flux", pipe, **LARGE)
