@@ -78,6 +78,13 @@ def untraced():
         sys.settrace(tracer)
 
 
+def die():
+    """End this rank as `kill -9` does, but keep the lines that it has covered in all earlier tests."""
+    if measuring := sys.modules.get("coverage") and sys.modules["coverage"].Coverage.current():
+        measuring.save()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def insist_on(exchange, shares):
     """`shares` may be longer than a replica."""
     from wrapper.distributed.mesh import current_mesh

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import sys
@@ -41,6 +42,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.get_closest_marker("exhaustive") is None]
     # Run the tests of one layout together, so that the ranks seldom have to form new groups.
     items.sort(key=lambda item: (getattr(item, "callspec", None) and item.callspec.params.get("layout")) or "")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would search all the libraries that the tests have imported.
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from harness.ranks import untraced
 # gloo's thread spins on a lock whose holder it has just pushed off the core. Under this policy it pushes nobody.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+gc.disable()
 with untraced():
     for name in ("xfuser", "peft", "torch.distributed.fsdp", "torch._dynamo.testing", "torch._inductor.compile_fx"):
         importlib.import_module(name)
@@ -20,3 +21,4 @@ with untraced():
         with suppress(Exception):  # The case's own tests will say why. An older diffusers lacks some.
             case.build()
 gc.freeze()  # Collections would copy every page that the ranks share.
+gc.enable()

@@ -1,12 +1,16 @@
 """What every process that we start needs. Nothing here needs torch."""
 
+import atexit
 import ctypes
+import gc
 import importlib
 import ipaddress
 import logging
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 
 PARENT_VARIABLE = "DIT_WRAPPER_PARENT_PID"
@@ -46,8 +50,22 @@ def threads_for_each(ranks: int) -> str:
 
 def import_quietly(module: str, verbose: bool = False) -> ModuleType:
     """One of this package's. Several libraries warn, as they are imported, of parts that we do not use."""
+    name = f"{__package__}.{module}"
     logging.disable(logging.NOTSET if verbose else logging.WARNING)
     try:
-        return importlib.import_module(f"{__package__}.{module}")
+        with nullcontext() if name in sys.modules else sparing_the_collector():
+            return importlib.import_module(name)
     finally:
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def sparing_the_collector() -> Iterator[None]:
+    """Around imports. What they make lives for ever, and the garbage collector would search it again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Extensions report as leaked what is not freed at the end.

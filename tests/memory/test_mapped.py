@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 from pathlib import Path
 
 import diffusers
@@ -87,7 +86,7 @@ def _killed_while_casting():
         if rank_process.world.rank == 0 and name == "2":
             torch.distributed.barrier()
             torch.distributed.barrier()
-            os.kill(os.getpid(), signal.SIGKILL)
+            rank_process.die()
         return torch.full((3,), float(name))
 
     if rank_process.world.rank == 1:
