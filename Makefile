@@ -43,7 +43,7 @@ soak: .venv/dev
 # The oldest releases that are supported, in an environment of their own.
 test-floor:
 	$(PYTHON) -m venv .venv-floor
-	.venv-floor/bin/pip install -q $(FLOOR) -e ".[cpu,serve]" pytest openai ipykernel
+	.venv-floor/bin/pip install -q $(FLOOR) -e ".[cpu,serve]" pytest openai ipykernel playwright
 	.venv-floor/bin/pytest -q --ignore=tests/test_pipelines.py --ignore=tests/test_catalogue.py -k "$(FLOOR_TESTS)"
 
 lint: .venv/dev
