@@ -2,7 +2,9 @@ PYTHON ?= python3
 # The release that the tests have been run with. Installing the package itself never asks for one.
 TORCH ?= torch==2.13.0
 FLOOR := torch==2.9.0 diffusers==0.39.0 xfuser==0.7.0
-FLOOR_TESTS := TestFlux or TestQwen or TestWan or TestZImage or test_each_cache or test_loading or test_faults or dtype_reaches
+FLOOR_TESTS := TestFlux or TestQwen or TestWan or TestZImage or test_each_cache or test_loading or test_faults or dtype_reaches \
+	or test_lanes or (test_compile and not qwen21) or (test_placement and not torchaos) or test_foreign_code \
+	or test_features_change
 QUICK_TESTS := (guidance_on_and_off_with and (U3 or U2xR2 or C2xU2)) or random_shapes or test_traffic or test_schedule \
 	or test_segments or test_host_work or test_lifetimes or test_isolation or test_agreement or test_guidance.py \
 	or test_describe or test_one_process or test_options or test_prompts

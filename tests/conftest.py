@@ -1,3 +1,4 @@
+import atexit
 import gc
 import multiprocessing
 import os
@@ -46,6 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Each full collection would search all the libraries that the tests have imported.
+    atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(scope="session")

@@ -118,6 +118,6 @@ def note_modes() -> None:
 def as_autocast_would(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Under autocast, norms return fp32 and torch's attention casts it down. Do so before it is sent."""
     device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if device == "meta" or not torch.is_autocast_enabled(device):  # torch 2.9 cannot compile is_autocast_available.
         return tensors
     return tuple([tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors])

@@ -1,6 +1,7 @@
 """Switching a pipeline among LoRAs from one call to the next."""
 
 import itertools
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from diffusers import DiffusionPipeline
@@ -48,11 +49,13 @@ class Loras:
         if (name := self._adapters.pop(lora, None)) is None:
             name, self.active = next(self._names), None
             expert, source = split_expert(lora)
+            # Offline, diffusers 0.39 wants a name even for a file, where it only says which format to try first.
+            named = {"weight_name": "lora.safetensors"} if os.path.isfile(source) else {}
             # diffusers loads into the first expert alone, unless it is told to load into the second alone.
             experts = [expert] if expert else [each for each in EXPERTS if getattr(self._pipe, each, None) is not None]
             for each in experts or EXPERTS[:1]:
                 place = {"load_into_transformer_2": True} if each == EXPERTS[1] else {}
-                self._pipe.load_lora_weights(source, adapter_name=name, revision=commits[source], **place)
+                self._pipe.load_lora_weights(source, adapter_name=name, revision=commits[source], **named, **place)
             if not any(name in names for names in self._pipe.get_list_adapters().values()):
                 raise UsageError(f"The LoRA {source} has no weights for {type(self._pipe).__name__}. Leave it out.")
         self._adapters[lora] = name

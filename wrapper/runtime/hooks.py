@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -39,10 +41,12 @@ def around(module: nn.Module, function: Call, *settings: object) -> Hook:
     """
     name = COMPILED_CALL if is_compiled_in_place(module) else "forward"
     call = getattr(module, name)
+    # A bound method is a new object each time, and torch 2.9 drops compiled code when one that it has seen is freed.
+    stock, owner = (call.__func__, call.__self__) if isinstance(call, MethodType) else (call, None)
 
     # Not a `partial`: torch.compile would tell it from the last forward's by its identity, and compile again.
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        return function(*settings, call, *args, **kwargs)
+        return function(*settings, stock if owner is None else partial(stock, owner), *args, **kwargs)
 
     return vars(module), name, hooked
 
