@@ -1,6 +1,5 @@
 """What ranks have imported and built before they are forked."""
 
-import gc
 import importlib
 import os
 from contextlib import suppress
@@ -9,16 +8,14 @@ import torch
 
 import wrapper  # noqa: F401  Before xfuser, which it lets run with no GPU.
 from harness.ranks import untraced
+from wrapper.processes import sparing_the_collector
 
 # gloo's thread spins on a lock whose holder it has just pushed off the core. Under this policy it pushes nobody.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-gc.disable()
-with untraced():
+with untraced(), sparing_the_collector():  # Collections would also copy every page that the ranks share.
     for name in ("xfuser", "peft", "torch.distributed.fsdp", "torch._dynamo.testing", "torch._inductor.compile_fx"):
         importlib.import_module(name)
     for case in importlib.import_module("tests.tiny").CASES.values():
         with suppress(Exception):  # The case's own tests will say why. An older diffusers lacks some.
             case.build()
-gc.freeze()  # Collections would copy every page that the ranks share.
-gc.enable()

@@ -44,7 +44,7 @@ def around(module: nn.Module, function: Call, *settings: object) -> Hook:
     # A bound method is a new object each time, and torch 2.9 drops compiled code when one that it has seen is freed.
     stock, owner = (call.__func__, call.__self__) if isinstance(call, MethodType) else (call, None)
 
-    # Not a `partial`: torch.compile would tell it from the last forward's by its identity, and compile again.
+    # The hook itself is no `partial`: torch.compile would tell it from the last forward's, and compile again.
     def hooked(*args: Any, **kwargs: Any) -> Any:
         return function(*settings, stock if owner is None else partial(stock, owner), *args, **kwargs)
 
