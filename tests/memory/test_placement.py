@@ -16,7 +16,7 @@ from harness.tensors import distance
 from tests.layouts import some_of
 from tests.memory import placed
 from tests.memory.placed import KINDS, ComputingOnlyOnTheCard, build, kind_of, only_weights_count
-from tests.parity import TOLERANCE, error_of, result_of
+from tests.parity import TOLERANCE, call, error_of, outcome, result_of
 from tests.runtime.test_changes import _lora_weights
 from wrapper.distributed.mesh import current_mesh
 from wrapper.memory import activations, mapped
@@ -41,8 +41,12 @@ def folders(tmp_path_factory):
 
 
 @rank_process.once
+def stock_call(name):
+    return call(name, build(name), **PIXELS)
+
+
 def stock_result(name):
-    return result_of(name, build(name), **PIXELS)
+    return stock_call(name)[0]
 
 
 @pytest.mark.parametrize("layout", some_of(["U1", "U2", "U3", "C2", "C2xU2"], "U2", "C2"))
@@ -52,7 +56,8 @@ def test_each_placement_is_exact_and_keeps_to_its_room(ranks, layout, name, fold
     kinds = ["resident", "in turn", "streamed", *["rows"] * has_rows]
     for results in ranks.run(layout, _in_each_placement, name, folders(name), kinds):
         assert list(results) == kinds
-        assert all(error < TOLERANCE and 0 < used <= 1 for error, used in results.values()), results
+        assert all(result.distance < TOLERANCE and 0 < used <= 1 for result, used in results.values()), results
+        assert all(result.work < 1.6 / rank_process.replica_size(layout) for result, _ in results.values()), results
 
 
 @only_weights_count()
@@ -68,8 +73,8 @@ def _in_each_placement(name, folder, kinds):
 
         handles = [model.register_forward_hook(weigh) for model in (*models_of(pipe).values(), pipe.vae.decoder)]
         with ComputingOnlyOnTheCard(pipe):
-            error = distance(result_of(name, pipe, **PIXELS), stock_result(name))
-        results[kind_of(pipe)] = error, max(held) / (placing.limit * (1 - RESERVE))
+            result = outcome(call(name, pipe, **PIXELS), stock_call(name))
+        results[kind_of(pipe)] = result, max(held) / (placing.limit * (1 - RESERVE))
         for handle in handles:
             handle.remove()
     return results
