@@ -16,6 +16,7 @@ import traceback
 from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest.mock import patch
 
 from filelock import FileLock
 
@@ -95,9 +96,10 @@ def insist_on(exchange, shares):
 
 
 class Ranks:
-    def __init__(self, start_method="spawn", longest_job_seconds=600):
-        self.longest_job_seconds = longest_job_seconds
-        self.context = multiprocessing.get_context(start_method)
+    def __init__(self, variables=None, longest_job_seconds=600):
+        """The processes start with these `variables`, such as those that give them simulated cards."""
+        self.variables, self.longest_job_seconds = variables or {}, longest_job_seconds
+        self.context = multiprocessing.get_context("spawn")
         self.references = tempfile.TemporaryDirectory()
         self.workers = []
         self.layout = None
@@ -117,7 +119,8 @@ class Ranks:
             if rank == len(self.workers) or not self.workers[rank][0].is_alive():
                 ours, theirs = self.context.Pipe()
                 process = self.context.Process(target=_serve, args=(theirs, rank, self.references.name), daemon=True)
-                process.start()
+                with patch.dict(os.environ, self.variables):
+                    process.start()
                 theirs.close()
                 self.workers[rank : rank + 1] = [(process, ours)]
         self.layout = None

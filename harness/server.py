@@ -15,8 +15,8 @@ from pathlib import Path
 
 import openai
 import PIL.Image
-import psutil
 
+from harness.forks import children_of
 from harness.ranks import free_port
 
 KEY = "a key"
@@ -89,7 +89,7 @@ class Server:
         until(lambda: self.metric("dit_wrapper_requests_in_progress") == count)
 
     def ranks(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return children_of(self.process.pid)
 
     def draw(self, prompt="a cat", **fields):
         return decoded(self.client.images.generate(prompt=prompt, extra_body=fields).data[0].b64_json)

@@ -1,12 +1,14 @@
 import atexit
 import gc
-import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 
 import pytest
+import torch
 
+from harness import card, forks
 from harness.ranks import Ranks
 from tests.layouts import OVERLAPPED
 from wrapper.costs import EXCHANGES
@@ -27,15 +29,35 @@ os.environ.update(
 )
 
 
+# The variables of a process that is to have cards: this machine's, or else simulated ones, or else none.
+_REAL_CARDS = torch.cuda.device_count()
+_SHOWING_CARDS = {
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_REAL_CARDS))))
+}
+_IS_SIMULATED = not _REAL_CARDS and card.can_simulate()
+
+
+def _with_cards(count):
+    if _REAL_CARDS:
+        return _SHOWING_CARDS | forks.COLD  # CUDA does not survive a fork.
+    return card.environment(count=count) if _IS_SIMULATED else {}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run the ranks on this machine's GPUs")
+    parser.addoption("--cards", action="store_true", help="give the ranks of every test cards, and not only of some")
     parser.addoption("--exhaustive", action="store_true", help="run every pipeline in every layout")
     parser.addoption("--exchange", choices=EXCHANGES, help="attention's schedule, in place of each layout's own")
 
 
-def pytest_configure(config):
-    if not config.getoption("--gpu"):
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+def pytest_configure():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a job in the background without it.
+    forks.install("tests.preloaded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not _IS_SIMULATED:
+        pytest.skip("It needs simulated cards, and so a CPU build of torch.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -51,18 +73,31 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def pool(pytestconfig):
-    # Forked ranks share one import of the libraries. CUDA does not survive a fork.
-    multiprocessing.set_forkserver_preload(["tests.preloaded"])
-    ranks = Ranks("spawn" if pytestconfig.getoption("--gpu") else "forkserver", longest_job_seconds=240)
+def cpu_ranks():
+    ranks = Ranks(longest_job_seconds=240)
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def card_ranks():
+    ranks = Ranks(_with_cards(8), longest_job_seconds=240)
     yield ranks
     ranks.close()
 
 
 @pytest.fixture
-def ranks(pool, request):
+def ranks(request):
     """Left to the link, tiny shapes would nearly always be packed. A test may set another schedule for itself."""
+    has_cards = request.config.getoption("--cards") or any(map(request.node.get_closest_marker, ("cards", "simulated")))
+    pool = request.getfixturevalue("card_ranks" if has_cards else "cpu_ranks")
     layout = getattr(request.node, "callspec", None) and request.node.callspec.params.get("layout")
     pool.exchange = request.config.getoption("--exchange") or ("overlapped" if layout in OVERLAPPED else "packed")
     pool.shares = None
     return pool
+
+
+@pytest.fixture(scope="session")
+def two_cards():
+    """The variables for a program that starts two ranks itself. With only one real card, they run on the CPU."""
+    return {} if _REAL_CARDS == 1 else _with_cards(2)

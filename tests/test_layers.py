@@ -7,7 +7,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "wrapper"
 LAYERS = [
-    "errors compat costs degrees reports processes screen hub aliases traits refused _cpu_xfuser",
+    "errors compat costs degrees reports processes screen hub aliases traits refused",
+    "devices",
     "distributed",
     "attention",
     "plans",

@@ -3,7 +3,7 @@
 import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
-from . import _cpu_xfuser
+from .devices import xfuser_on_cpu
 
 if TYPE_CHECKING:
     from .cache.feature import cache_summary, disable_cache, enable_cache
@@ -55,7 +55,7 @@ _HOMES = (
     "wrapping.description", "cache.feature", "memory.vae", "memory.sharding", "memory.loading", "checker.check",
 )  # fmt: skip
 
-_cpu_xfuser.install()
+xfuser_on_cpu.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -62,11 +62,6 @@ def tensor_dictionaries(module: nn.Module) -> list[tuple[dict[str, Any], set[str
     return [(tensors, module._non_persistent_buffers_set) for tensors in (module._parameters, module._buffers)]
 
 
-def has_tuned_kernels() -> bool:
-    """Whether this process may have picked kernels for its card by timing them, as another may have picked others."""
-    return torch.backends.cudnn.benchmark or bool(torch._dynamo.utils.counters["inductor"])
-
-
 def version_of(tensor: Tensor) -> int:
     """It rises with each edit in place. A tensor that was made in inference mode has none."""
     return 0 if tensor.is_inference() else tensor._version
@@ -150,12 +145,6 @@ def function_modes() -> list[torch.overrides.TorchFunctionMode]:
 
 def has_dispatch_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
-
-
-def has_cuda_graphs(module: nn.Module) -> bool:
-    """Whether it is compiled in place, with a mode such as "reduce-overhead"."""
-    options: Any = getattr(module._compiled_call_impl, "get_compiler_config", dict)()
-    return bool(options and options.get("triton.cudagraphs"))
 
 
 def has_library_hooks(module: nn.Module) -> bool:

@@ -56,13 +56,3 @@ class RankTimeoutError(WrapperError, TimeoutError):
 
 class RankTraceback(Exception):
     """Never raised: the cause of an error that comes from a rank, so that Python shows where it was raised there."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """By torch's name for it, so that this file needs no torch."""
-    return says_out_of_memory(f"{type(error).__name__}: {error}")
-
-
-def says_out_of_memory(text: str) -> bool:
-    """Of an error's class and message."""
-    return "MemoryError: " in text or "can't allocate memory" in text

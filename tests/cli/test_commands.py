@@ -31,6 +31,8 @@ from wrapper.engine.starting import follow, is_follower, start_engine
 from wrapper.results import videos
 from wrapper.results.result import Result, encode, read_record
 
+pytestmark = pytest.mark.cards
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):

@@ -15,6 +15,8 @@ from wrapper.engine import checks
 from wrapper.engine.calls import call_for
 from wrapper.engine.pipeline_spec import PipelineSpec
 
+pytestmark = pytest.mark.cards
+
 
 def resolved(*words):
     options = parse([str(word) for word in words])

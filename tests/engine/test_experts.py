@@ -16,6 +16,8 @@ from tests.tiny.parts import picture
 from wrapper.inputs.media import read_inputs
 from wrapper.wan.video_to_video import WanExpertsVideoToVideoPipeline
 
+pytestmark = pytest.mark.cards
+
 CALL = {"height": 80, "width": 48, "num_inference_steps": 6, "max_sequence_length": 8}
 EXPERTS = ("transformer", "transformer_2")
 

@@ -14,6 +14,8 @@ from wrapper.engine.prompt_lengths import PromptLengths
 from wrapper.engine.request import Request, RequestError, Settings
 from wrapper.engine.text_probe import TextProbe
 
+pytestmark = pytest.mark.cards
+
 SMALL = ["--height", 32, "--width", 32, "--num_inference_steps", 1, "--dtype", "float32"]
 
 

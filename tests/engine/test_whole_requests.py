@@ -24,6 +24,8 @@ from wrapper.memory import vae
 from wrapper.results.stages import STAGES
 from wrapper.traits import gives_tensors
 
+pytestmark = pytest.mark.cards
+
 WITH_TENSORS = [name for name, case in CASES.items() if gives_tensors(case.pipeline_class.__name__)]
 
 

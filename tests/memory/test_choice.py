@@ -1,6 +1,7 @@
 """The choice of a placement, with no ranks and no weights."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -83,7 +84,8 @@ def test_the_estimate_of_activations_bounds_the_real_models(family, dtype):
     arguments, tokens = work.forward_arguments(family, model, **size), size["frames"] * size["rows"] * size["columns"]
     if family == "zimage":  # Its forward reads values, so one block stands for it.
         hidden, rope = model.x_pad_token.new_empty(1, tokens, 3840), torch.empty(1, tokens, 64, dtype=torch.cfloat)
-        peak = activations.peak_of(lambda: model.layers[0](hidden + 0, None, rope.to("meta"), hidden[:, 0, :256]))
+        with patch.object(torch.amp, "autocast"):  # It turns autocast off for its tensors' device, which has none.
+            peak = activations.peak_of(lambda: model.layers[0](hidden + 0, None, rope.to("meta"), hidden[:, 0, :256]))
     else:
         peak = activations.peak_of(lambda: model(**arguments))
     estimate = activations.of_blocks(blocks_of(model, "expert"), tokens + size["text"], dtype.itemsize)

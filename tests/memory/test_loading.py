@@ -16,6 +16,8 @@ from tests.parity import TOLERANCE, assert_exact, build, compare, error_of
 from tests.tiny import CASES, modular
 from wrapper.memory.stock import load_stock_pipeline
 
+pytestmark = pytest.mark.cards
+
 
 @pytest.mark.parametrize("layout", ["U3", "D2xU2"])
 @pytest.mark.parametrize("name", ["flux-controlnet", "wan-two-experts", "zimage"])

@@ -10,6 +10,8 @@ from tests.parity import assert_exact, build, call, compare, error_of
 from tests.tiny import CASES
 from wrapper.wrapping import offload
 
+pytestmark = pytest.mark.cards
+
 OWN = torch.device("cpu", 1)
 
 

@@ -25,6 +25,8 @@ from wrapper.memory.choice import RESERVE, least_peak
 from wrapper.memory.placement import placing_of
 from wrapper.runtime.adapter import models_of
 
+pytestmark = pytest.mark.cards
+
 PIXELS = {"output_type": "pt"}
 
 

@@ -16,6 +16,8 @@ from tests.runtime.test_changes import _lora_weights
 from tests.tiny import CASES, FAMILIES, unets
 from wrapper.runtime import adapter
 
+pytestmark = pytest.mark.cards
+
 UNGUIDED = {"flux": {"true_cfg_scale": 1.0}, "qwen": {"true_cfg_scale": 1.0}, "wan": {"guidance_scale": 1.0}}
 UNGUIDED["zimage"] = {"guidance_scale": 0.0}
 

@@ -12,6 +12,8 @@ from harness.tensors import distance, noise, randomise_zeros
 from tests.parity import TOLERANCE, assert_exact, build, call, compare, error_of, on_device
 from tests.tiny import CASES, more, parts
 
+pytestmark = pytest.mark.cards
+
 VAES = ["flux", "flux2", "qwen", "qwen21", "wan", "wan-2.2"]
 
 

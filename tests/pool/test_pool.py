@@ -44,10 +44,13 @@ SIZE = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_lengt
 
 
 @pytest.fixture(scope="module")
-def pipe(tmp_path_factory):
+def pipe(tmp_path_factory, two_cards):
     folder = tmp_path_factory.mktemp("model")
     CASES["flux"].build().save_pretrained(folder)
-    with wrapper.Pool(folder, dtype=torch.float32, ulysses_degree=2, timeout=7, memory_limit="100MB") as pool:
+    with (
+        patch.dict(os.environ, two_cards),
+        wrapper.Pool(folder, dtype=torch.float32, ulysses_degree=2, timeout=7, memory_limit="100MB") as pool,
+    ):
         yield pool
         ranks = rank_processes(pool)
     assert not any(rank.is_running() for rank in ranks)

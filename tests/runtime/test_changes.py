@@ -334,5 +334,6 @@ def test_what_would_hang_or_divide_twice_is_refused(ranks, layout):
 def _conflicts():
     cached, divided = build("flux"), build("flux")
     cached.transformer.enable_cache(diffusers.FirstBlockCacheConfig())
-    divided.transformer.transformer_blocks[0].attn.processor._parallel_config = diffusers.ParallelConfig()
+    config = diffusers.ParallelConfig(diffusers.ContextParallelConfig(ulysses_degree=2))
+    divided.transformer.transformer_blocks[0].attn.processor._parallel_config = config
     return error_of(wrapper.parallelize, cached), error_of(wrapper.parallelize, divided)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from safetensors.torch import save_file
 
@@ -18,9 +20,10 @@ def flux(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(flux):
+def server(flux, two_cards):
     loras = [f"{name}={flux / name}.safetensors" for name in "ab"]
     words = ["--model", flux / "flux", *SIZE, "--ulysses_degree", 2, "--max_queue", 4, "--max_steps", 5000]
     words += ["--plan", FAULTS]
-    with Server(*words, "--lora_modules", *loras, "--api_key", KEY, "--output_directory", flux) as running:
+    words += ["--lora_modules", *loras, "--api_key", KEY, "--output_directory", flux]
+    with Server(*words, env=os.environ | two_cards) as running:
         yield running

@@ -45,6 +45,15 @@ def _history(frames, first):
 
 (_SHORT, _SHORT_AT), (_MID, _MID_AT), (_LONG, _LONG_AT) = _history(1, 6), _history(2, 4), _history(4, 0)
 _WITH_HISTORY = {**_LATENT, "hidden_states": noise(1, 4, 2, 16, 8)}
+_IDEOGRAM46 = {
+    "hidden_states": noise(1, 29, 4),
+    "encoder_hidden_states": noise(1, 7, WIDTH),
+    "reference_hidden_states": noise(1, 13, 6),
+    "timestep": _ORDER[None] / 29,
+    "position_ids": torch.stack([_ORDER, _ORDER % 5, _ORDER % 3], 1)[None],
+    "segment_ids": (torch.arange(29) > 2).long()[None],
+    "indicator": torch.tensor([[3] * 7 + [5] * 6 + [2] * 16]),  # text, a reference, and the picture
+}
 
 FORWARDS = {
     "kandinsky": Forward(
@@ -190,6 +199,7 @@ FORWARDS = {
             "indicator": (2 + (torch.arange(29) < 7).long())[None],
         },
     ),
+    "ideogram4_6": Forward("Ideogram46Transformer2DModel", {}, _IDEOGRAM46),
     "lumina2": Forward("Lumina2Transformer2DModel", {}, {**_TWO_IMAGES, "encoder_attention_mask": _PADDED}),
     "joyimage": Forward("JoyImageEditTransformer3DModel", {}, _LATENT),
     "easyanimate": Forward("EasyAnimateTransformer3DModel", {}, _LATENT),

@@ -79,6 +79,10 @@ CONFIGS = {
         **_HEADS, "in_channels": 4, "num_layers": 2, "intermediate_size": 16, "adaln_dim": 8, "llm_features_dim": WIDTH,
         "mrope_section": (2, 1, 1),
     },
+    "Ideogram46Transformer2DModel": {
+        **_HEADS, "in_channels": 4, "num_layers": 2, "intermediate_size": 16, "adaln_dim": 8, "llm_features_dim": WIDTH,
+        "mrope_section": (2, 1, 1), "ref_in_channels": 6,
+    },
     "Lumina2Transformer2DModel": {
         "in_channels": 4, "hidden_size": HEADS * HEAD_DIM, "num_layers": 2, "num_refiner_layers": 1, "num_kv_heads": 2,
         "num_attention_heads": HEADS, "multiple_of": 8, "axes_dim_rope": (2, 2, 4), "cap_feat_dim": WIDTH,

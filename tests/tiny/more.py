@@ -101,6 +101,7 @@ def _ltx2_parts():
 H3_VAES = {
     "minimax_h3": ("AutoencoderKLMiniMaxH3", (7,)),
     "minimax_h3_image": ("AutoencoderKLMiniMaxH3Image", ()),
+    "p_image_oss": ("AutoencoderKLPImageOSS", (1,)),
     "p_h3_image": ("AutoencoderKLPH3Image", (1,)),
 }
 

@@ -5,6 +5,7 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
 
 from ..compat import active_attention_backend
+from ..devices.current import platform_of
 from ..reports import note_fallback
 
 # Attention over some of the keys: the output, and the log-sum-exp (batch, queries, heads, 1) that `merge` needs.
@@ -54,8 +55,7 @@ def attend_partly(
         query, key, value = ungrouped(query, key, value)
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     bias = None if mask is None else _as_bias(mask, query.dtype)
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu if query.device.type == "cpu" else _gpu_kernel
-    output, log_sum = kernel(query, key, value, attn_mask=bias, scale=scale)
+    output, log_sum = platform_of(query.device).attend_with_log_sum(query, key, value, bias, scale)
     log_sum = log_sum.unsqueeze(-1)
     if bias is not None:
         # Kernels disagree on what a query with no visible key gives. Make it weigh nothing, and keep it finite.
@@ -77,26 +77,3 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     # The GPU kernel needs each row of the bias to start at a multiple of 16 elements.
     keys = bias.shape[-1]
     return torch.nn.functional.pad(bias.to(dtype), (0, -keys % 16)).contiguous()[..., :keys]
-
-
-def _prefers_cudnn(device: torch.device) -> bool:
-    """As torch does: on Hopper and on Blackwell's data-centre cards. On the others, flash attention is the faster."""
-    return torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-def _gpu_kernel(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    request = torch.backends.cuda.SDPAParams(query, key, value, attn_mask, 0.0, False, False)
-    if attn_mask is None and _prefers_cudnn(query.device) and torch.backends.cuda.can_use_cudnn_attention(request):
-        output, log_sum, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            query, key, value, None, compute_log_sumexp=True, scale=scale
-        )
-        return output, log_sum.reshape(query.shape[:3])  # It has a fourth axis of length 1.
-    if query.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(request):
-        return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
-    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
-    output, log_sum, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
-        query, key, value, bias, compute_log_sumexp=True, scale=scale
-    )
-    return output, log_sum[..., : query.shape[2]]  # This kernel pads its log-sum-exp.

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping
 from math import inf
 from typing import Any
 
-import torch
-
 from ..costs import ASSUMED, Hardware
 from ..degrees import Degrees
+from ..devices.current import cards
 from ..engine import checks
 from ..engine.advice import gigabytes_of_weights
 from ..engine.calls import call_for
@@ -35,7 +34,7 @@ def run(options: Options, requests: list[Request], _: list[str]) -> None:
     checks.check_call(spec, call := call_for(spec, first.settings))
     arguments = call.whole(first.negative_prompt)
     layouts = Layouts(spec, arguments, len(requests), given_parts(config, spec.denoiser_classes, config.commits()))
-    room = min((torch.cuda.mem_get_info(card)[0] for card in range(torch.cuda.device_count())), default=inf)
+    room = min((card.room() for card in cards()), default=inf)
     machines = {name: card.times(ranks, room) for name, card in ASSUMED.items()}
     chosen = {name: layouts.best(hardware) for name, hardware in machines.items()}
     checks.check_layout(spec, chosen[_USUAL])

@@ -1,5 +1,6 @@
 """The tasks that a `Pool` gives its ranks. The caller only names these, so the heavy imports are within them."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..costs import Hardware
 from ..degrees import Degrees, Workload
+from ..screen import say
 from .choices import Choices
 from .records import Origin, add_records
 
@@ -55,7 +57,7 @@ class Call:
 
         device = worker.world.device
         generators = [
-            torch.Generator(device if kind == "cuda" else kind).set_state(state) for kind, state in self.states
+            torch.Generator(kind if kind == "cpu" else device).set_state(state) for kind, state in self.states
         ]
         arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
         args, kwargs = tree_map_only(_Place, lambda place: generators[place.index], arguments)
@@ -107,6 +109,7 @@ def load(
     worker: "Worker",
 ) -> None:
     from ..distributed.mesh import current_mesh
+    from ..distributed.world import devices_in_words
     from ..families import parallelize
     from ..memory.fitting import fit, limits_with
     from ..memory.loading import load_pipeline
@@ -116,6 +119,7 @@ def load(
     from ..runtime.adapter import check_is_pipeline, denoisers_of, models_of
     from .served import Served
 
+    say(f"Loading {'the pipeline' if callable(source) else source} on {devices_in_words()}", sys.stderr)
     hide_progress_bars(keep_downloads=worker.world.rank == 0)
     if callable(source):
         check_is_pipeline(pipe := source())

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from ..aliases import resolve_model
 from ..costs import Exchange
 from ..degrees import Degrees, Workload, check_settings, check_shares, why_idle
+from ..devices.current import card_count
 from ..errors import ArgumentTypeError, UsageError, WrapperError
 from ..hub import commit_of
 from ..memory.choice import checked_limit
@@ -338,7 +339,7 @@ def _result_of(ended: Future[Any], generators: list[torch.Generator]) -> Any:
 def _degrees(given: tuple[int | None, ...]) -> Degrees:
     if any(degree is not None for degree in given):
         return Degrees(*(1 if degree is None else degree for degree in given))
-    return Degrees(torch.cuda.device_count() or 1)  # This asks the driver's management library, and opens no card.
+    return Degrees(card_count() or 1)
 
 
 def _source(model: object) -> str | Callable[[], Any]:

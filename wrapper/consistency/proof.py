@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import tree_leaves
+from ..devices.current import autocasts
 from ..distributed.mesh import Mesh
 from ..errors import PlanError
 from ..plans.from_diffusers import DerivedPlan
@@ -45,7 +46,7 @@ def _check_against_whole(model: nn.Module, divided: Any, whole: Any, mesh: Mesh)
     """Raise on every rank if the outputs differ on any."""
     ours, theirs = (_floats(output) for output in (divided, whole))
     is_coarse = any(type(weight) is not nn.Parameter or weight.itemsize < 4 for weight in model.parameters())
-    is_coarse |= any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
+    is_coarse |= bool(autocasts())
     own = torch.inf
     if [item.shape for item in ours] == [item.shape for item in theirs]:
         first, second = (torch.cat([item.detach().flatten().float() for item in items]) for items in (ours, theirs))

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..compat import (
@@ -16,6 +15,7 @@ from ..compat import (
     diffusers_hooks,
     function_modes,
 )
+from ..devices.current import autocasts
 from ..plans.foreign_code import foreign_name, replaced_forward, walk
 
 _PLAIN = frozenset({bool, int, float, str})
@@ -29,9 +29,7 @@ Settings = dict[str, object]
 def ambient_settings() -> Settings:
     """Those of torch and diffusers, on this thread, that change what a forward computes or sends."""
     return {
-        "autocast": [
-            str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
-        ],
+        "autocast": [str(dtype) for dtype in autocasts().values()],
         "attention backend": active_attention_backend(),
         "function modes": [type(mode).__name__ for mode in function_modes()],
     }

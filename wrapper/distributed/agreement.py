@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..compat import has_tuned_kernels
+from ..devices.current import platform
 from ..errors import DisagreementError
 from .aborts import wait_on_host
 from .mesh import Mesh
@@ -82,7 +82,7 @@ def _difference(first: object, other: object) -> tuple[str, str] | None:
 
 def random_state(generators: Sequence[torch.Generator] = ()) -> list[Tensor]:
     """The states of torch's global generators, on the CPU and on this rank's card, and of these."""
-    return [generator.get_state() for generator in (*_global_generators(), *generators)]
+    return [generator.get_state() for generator in (*platform().default_generators(), *generators)]
 
 
 def share_random_state(mesh: Mesh, generators: Sequence[torch.Generator] = ()) -> None:
@@ -96,15 +96,8 @@ def share_random_state(mesh: Mesh, generators: Sequence[torch.Generator] = ()) -
 
 
 def set_random_state(states: Sequence[Tensor], generators: Sequence[torch.Generator] = ()) -> None:
-    for generator, state in zip((*_global_generators(), *generators), states, strict=True):
+    for generator, state in zip((*platform().default_generators(), *generators), states, strict=True):
         generator.set_state(state.clone())
-
-
-def _global_generators() -> list[torch.Generator]:
-    if not torch.cuda.is_available():
-        return [torch.default_generator]
-    index = torch.cuda.current_device()  # It also makes the cards' generators.
-    return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +114,7 @@ class Projection:
 
     @staticmethod
     def of(description: str, projection: Tensor, dtype: torch.dtype) -> "Projection":
-        return Projection(description, projection.cpu().numpy(), torch.finfo(dtype).eps, _kernels())
+        return Projection(description, projection.cpu().numpy(), torch.finfo(dtype).eps, platform().rounding())
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Projection) or other.description != self.description:
@@ -133,13 +126,6 @@ class Projection:
 
     def __repr__(self) -> str:
         return f"{self.description} with checksum {self.projection.sum():.6g}"
-
-
-def _kernels() -> str:
-    host = f"{torch.__version__} on {torch.get_num_threads()} x {torch.backends.cpu.get_cpu_capability()}"
-    if not torch.cuda.is_available():
-        return host
-    return "" if has_tuned_kernels() else f"{host} and {torch.cuda.get_device_name()}"
 
 
 def _fingerprint(value: object) -> object:

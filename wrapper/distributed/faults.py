@@ -15,6 +15,7 @@ from typing import TypedDict
 import torch.distributed as dist
 
 from ..compat import collectives_started
+from ..devices.out_of_memory import is_out_of_memory
 from ..errors import RankError
 from .aborts import abort_groups
 from .heartbeats import BEAT_SECONDS, Heartbeats, Status, store_for_heartbeats
@@ -28,6 +29,7 @@ _Progress = dict[str, int]  # how many collectives a rank has started in each gr
 class _Failure(TypedDict):
     call: int
     error: str
+    is_out_of_memory: bool
     progress: _Progress
 
 
@@ -39,7 +41,8 @@ class FaultMonitor:
     ) -> None:
         self.timeout = timeout  # for a rank that is alive. It must be shorter than NCCL's, which ends the process.
         self.fault = ""  # why the groups were aborted, once they have been
-        self.errors: list[str] = []  # each rank's, if all have failed at the same point of the last call
+        # Whether that is what ended the last call: on every rank at the same point, or on the one that caused `fault`.
+        self.ran_out_of_memory = False
         self._rank, self._ranks = dist.get_rank(), dist.get_process_group_ranks(cpu_group)
         self._groups = (cpu_group, *device_groups)  # every one in which this rank may wait for another
         self._backends = [dist.get_backend(group) for group in self._groups]
@@ -68,7 +71,7 @@ class FaultMonitor:
         if self.fault:
             raise RankError(f"The ranks are out of step since an earlier call. {self.fault} {_REMEDY}")
         with self._lock:
-            self._calls, self._counts_before, self.errors = self._calls + 1, self._counts(), []
+            self._calls, self._counts_before, self.ran_out_of_memory = self._calls + 1, self._counts(), False
         try:
             yield
             if self.fault:  # On NCCL, a collective that was cut short returns garbage.
@@ -93,12 +96,15 @@ class FaultMonitor:
 
     def _give_up(self, reason: str) -> None:
         self.fault = self.fault or reason
+        causes = {rank: item for rank, item in self._reported_failures().items() if item["is_out_of_memory"]}
+        self.ran_out_of_memory = any(_failure_text(*cause) == self.fault for cause in causes.items())
         self._heartbeats.hurry(0)
         self.abort()
 
     def _report(self, error: BaseException) -> None:
         """Tell the others of this rank's own error, and abort the groups unless all have failed at the same point."""
-        own = _Failure(call=self._calls, error=f"{type(error).__name__}: {error}", progress=self._progress())
+        text, ran_out = f"{type(error).__name__}: {error}", is_out_of_memory(error)
+        own = _Failure(call=self._calls, error=text, is_out_of_memory=ran_out, progress=self._progress())
         self._failures = [*self._failures[-1:], own]  # A slow rank may still have to read the one before.
         for _ in self._listening():
             if len(self._reported_failures()) == len(self._ranks) or self._adopted_fault():
@@ -109,7 +115,7 @@ class FaultMonitor:
         if not is_in_step or isinstance(error, dist.DistBackendError):  # That leaves its communicator broken.
             self._give_up(self._adopted_fault() or _failure_text(self._rank, own))
         else:
-            self.errors = [failure["error"] for failure in failures]
+            self.ran_out_of_memory = all(failure["is_out_of_memory"] for failure in failures)
 
     def _explain(self, error: BaseException) -> str:
         """Why a wait in a collective has ended in `error`."""

@@ -1,15 +1,17 @@
 """Trying a group's first transfer, which on cards without working peer access may stall or arrive damaged."""
 
 import os
-import shutil
 import sys
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from ..compat import process_group_named
+from ..devices.current import platform
+from ..devices.host import Platform
 from ..errors import StateError
 from .aborts import abort_groups
 from .collectives import Group
@@ -17,28 +19,34 @@ from .measuring import Gather
 
 _LONGEST_SECONDS, _ABORT_SECONDS = 45.0, 10.0
 _NUMBERS = 1 << 18  # for each rank. NCCL sends small messages another way.
-_ENOUGH_SHARED_MEMORY = 1 << 30
 
 
-def try_first_transfer(group: Group, device: torch.device, gather: Gather) -> None:
+class _Problem(NamedTuple):
+    text: str
+    advice: str = ""  # for an error, from the machine that had it
+    is_stall: bool = False
+
+
+def try_first_transfer(group: Group, gather: Gather) -> None:
     """Raises StateError on every rank that `gather` reaches, if the transfer goes wrong on any."""
-    outcomes: list[str] = []
+    own, outcomes = platform(), list[_Problem | None]()
 
     def trade() -> None:
         try:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            outcomes.append("" if _arrives_whole(group, device) else "arrived damaged")
+            with own.selected():
+                outcomes.append(None if _arrives_whole(group, own) else _Problem("arrived damaged"))
         except RuntimeError as error:
-            outcomes.append(f"failed with {str(error).rstrip('.')}")
+            outcomes.append(_Problem(f"failed with {str(error).rstrip('.')}", own.advice_for_transfers(str(error))))
 
     gather(None)  # A rank that is merely late must not count as a stall.
     _run_for(_LONGEST_SECONDS, trade)
-    problems = gather(outcomes[0] if outcomes else f"did not end within {_LONGEST_SECONDS:g} s")
-    if not any(problems):
+    outcome = outcomes[0] if outcomes else _Problem(f"did not end within {_LONGEST_SECONDS:g} s", is_stall=True)
+    problems = {rank: problem for rank, problem in enumerate(gather(outcome)) if problem}
+    if not problems:
         return
-    rank, problem = min(enumerate(problems), key=lambda item: (not item[1], item[1].startswith("did not")))
-    message = f"The first transfer between the ranks {problem} (on the replica's rank {rank}). {_advice(device)}"
+    rank = min(problems, key=lambda each: problems[each].is_stall)  # The others only wait for the rank that has failed.
+    advice = problems[rank].advice or own.advice_for_transfers("")
+    message = f"The first transfer between the ranks {problems[rank].text} (on the replica's rank {rank}). {advice}"
     process_group = process_group_named(group.name)  # type: ignore[arg-type]
     backend = dist.get_backend(process_group)
     if not _run_for(_ABORT_SECONDS, lambda: abort_groups([process_group], [backend])):
@@ -47,9 +55,10 @@ def try_first_transfer(group: Group, device: torch.device, gather: Gather) -> No
     raise StateError(message)
 
 
-def _arrives_whole(group: Group, device: torch.device) -> bool:
+def _arrives_whole(group: Group, own: Platform) -> bool:
     def numbers(sender: int, receiver: int) -> torch.Tensor:
-        return torch.arange(_NUMBERS, dtype=torch.int32, device=device) + (1 + sender * group.size + receiver) * 7919
+        first = (1 + sender * group.size + receiver) * 7919
+        return torch.arange(first, first + _NUMBERS, dtype=torch.int32, device=own.device)
 
     peers = range(group.size)
     arrived = group.route([1] * group.size, [1] * group.size).run(
@@ -64,21 +73,3 @@ def _run_for(seconds: float, function: Callable[[], None]) -> bool:
     thread.start()
     thread.join(seconds)
     return not thread.is_alive()
-
-
-def _advice(device: torch.device) -> str:
-    network = "Between nodes, name the same network in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME on each."
-    if device.type != "cuda":
-        return network
-    causes = []
-    if os.environ.get("NCCL_P2P_DISABLE") != "1":
-        causes.append(
-            "Most often the cards claim peer access, and the IOMMU or PCIe's ACS blocks it: set NCCL_P2P_DISABLE=1."
-        )
-    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
-    if free < _ENOUGH_SHARED_MEMORY and os.environ.get("NCCL_SHM_DISABLE") != "1":
-        causes.append(
-            f"Without peer access NCCL may need /dev/shm, which has {free >> 20} MB free: start the container with "
-            "--shm-size=1g, or set NCCL_SHM_DISABLE=1, which is slower."
-        )
-    return " ".join([*causes, network, "NCCL_DEBUG=INFO shows which way NCCL took."])

@@ -1,7 +1,8 @@
 """xfuser's process groups, with as few of NCCL's communicators as will do.
 
 xfuser makes a group for each kind of parallelism that it has. From torch 2.15, each one over NCCL takes about 230 MiB
-of the card as it is made, whether or not it is used.
+of the card as it is made, whether or not it is used. Each that is used may also take 39 MB of /dev/shm on two ranks,
+and a container has 64 MB by default.
 """
 
 from typing import Any
@@ -33,16 +34,18 @@ def create_xfusers_groups(degrees: Degrees, backend: str) -> None:
         backend="gloo",
     )
     sequence = parallel_state.get_sp_group()
-    in_use = [parallel_state.get_model_replica_group(), parallel_state.get_cfg_group()]
-    if degrees.ring_degree == 1:  # The same ranks, which never have transfers of both groups under way.
-        _replace_device_group(sequence, sequence.ulysses_group)
-    elif degrees.ulysses_degree == 1:
-        _replace_device_group(sequence, sequence.ring_group)
-    else:
-        in_use.append(sequence)
-    for coordinator in in_use:
-        if backend != "gloo" and coordinator.world_size > 1:
-            _replace_device_group(coordinator, _same_ranks_over(backend, coordinator.ranks))
+    # One group serves all coordinators of the same ranks.
+    groups = {
+        tuple(dist.get_process_group_ranks(group)): group for group in (sequence.ring_group, sequence.ulysses_group)
+    }
+    for coordinator in (sequence, parallel_state.get_cfg_group(), parallel_state.get_model_replica_group()):
+        ranks = tuple(coordinator.ranks)
+        if ranks in groups:
+            _lend_device_group(coordinator, groups[ranks])
+        elif backend != "gloo" and len(ranks) > 1:
+            dist.destroy_process_group(coordinator.device_group)
+            coordinator.device_group = _same_ranks_over(backend, coordinator.ranks)
+        groups[ranks] = coordinator.device_group
 
 
 def all_groups() -> list[dist.ProcessGroup]:
@@ -73,6 +76,13 @@ def _same_ranks_over(backend: str, ranks: list[int]) -> dist.ProcessGroup:
     return groups[partition.index(tuple(ranks))]
 
 
-def _replace_device_group(coordinator: Any, group: dist.ProcessGroup) -> None:
+def _lend_device_group(coordinator: Any, group: dist.ProcessGroup) -> None:
+    """The coordinator must not destroy it, since a second destruction raises. The default group's end takes it."""
+
+    def destroy() -> None:
+        del coordinator.destroy
+        coordinator.device_group = None
+        coordinator.destroy()
+
     dist.destroy_process_group(coordinator.device_group)
-    coordinator.device_group = group
+    coordinator.device_group, coordinator.destroy = group, destroy

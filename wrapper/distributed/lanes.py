@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..costs import LANES
+from ..devices.current import autocasts, platform
 from ..errors import PlanError
 
 _Value = TypeVar("_Value")
@@ -102,16 +103,12 @@ def _threads() -> ThreadPoolExecutor:
 def _as_on_this_thread(function: Callable[[], _Result]) -> Callable[[], _Result]:
     """torch keeps these settings for each thread. Lanes never have gradients."""
     is_inference, default_device = torch.is_inference_mode_enabled(), torch.get_default_device()
-    autocasts = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    dtypes, stream = autocasts(), platform().on_this_stream()
 
     def run() -> _Result:
-        with torch.inference_mode(is_inference), torch.no_grad(), ExitStack() as stack:
-            for kind, dtype in autocasts.items():
+        with torch.inference_mode(is_inference), torch.no_grad(), stream, ExitStack() as stack:
+            for kind, dtype in dtypes.items():
                 stack.enter_context(torch.autocast(kind, dtype))
-            if stream is not None:
-                stack.enter_context(torch.cuda.device(stream.device))
-                stack.enter_context(torch.cuda.stream(stream))
             if default_device.type != "cpu":
                 stack.enter_context(default_device)
             return function()

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from ..costs import LANES, Exchange, Link, reduced, shares_by
 from ..degrees import Degrees
-from ..errors import StateError, UnsupportedError
+from ..devices.current import keep_device, own_device, platform
+from ..errors import StateError, UnsupportedError, UsageError
 from .aborts import wait_on_host
-from .cards import own_device
 from .collectives import Group, all_gather
 from .faults import FaultMonitor
 from .first_transfer import try_first_transfer
@@ -83,8 +83,19 @@ class Mesh:
         if self.monitor is None:
             yield
             return
-        with self._lock, self.monitor.watching():
+        with self._lock, platform().selected(), self.monitor.watching():
             yield
+
+    def check_device(self, device: torch.device, subject: str) -> None:
+        """Raise unless the groups can send tensors that lie there."""
+        if self.cpu_group is None or not platform().is_card or device == own_device():
+            return
+        if device.type == "cpu" and dist.get_backend(self.device_group) != platform().backend:
+            return  # The script has chosen gloo, which sends from anywhere.
+        raise UsageError(
+            f"{subject} is on {device}, but this rank's card is {own_device()}. Move it with .to(world.device), "
+            'or load it with wrapper.load_pipeline(..., memory_limit="auto").'
+        )
 
     def all_gather_object(self, value: _Value) -> list[_Value]:
         """Each rank's `value`. torch's own function would go on waiting when the groups are aborted."""
@@ -129,15 +140,15 @@ class Mesh:
         if self.cpu_group is None or self.replica_grid.link is not None:
             return
         assert self.device_group is not None
-        device, replica = own_device(), Group.of(self.device_group)  # Shards and the VAE's bands travel in it.
+        replica = Group.of(self.device_group)  # Shards and the VAE's bands travel in it.
         for group in dict.fromkeys((replica, self.branch.ranks, self.branch.ulysses, self.branch.ring, self.cfg)):
             if group.size > 1:
-                try_first_transfer(group, device, self.all_gather_object)
-        speeds = measure_speeds(device, self.all_gather_object)
-        link = measure_link(self.replica_grid.ranks, device, self.cpu_group)
+                try_first_transfer(group, self.all_gather_object)
+        speeds = measure_speeds(self.all_gather_object)
+        link = measure_link(self.replica_grid.ranks, self.all_gather_object)
         self.replica_grid = replace(self.replica_grid, link=link, speeds=speeds)
         if 1 < self.branch.ranks.size < self.size:  # The halves may be on different nodes.
-            link = measure_link(self.branch.ranks, device, self.cpu_group)
+            link = measure_link(self.branch.ranks, self.all_gather_object)
         self.branch = replace(self.branch, link=link, speeds=self._of_this_half(speeds))
         self.use_shares(self.best_shares)
 
@@ -210,6 +221,7 @@ def _mesh_over_xfuser() -> Mesh:
     from xfuser.core.distributed import parallel_state
 
     check_torch_version()
+    keep_device()
     if parallel_state.get_tp_group().world_size > 1 or parallel_state.get_pp_group().world_size > 1:
         raise UnsupportedError(
             "Tensor parallelism and PipeFusion are not supported. Give their ranks to ulysses_degree or ring_degree."

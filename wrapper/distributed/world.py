@@ -2,10 +2,9 @@
 
 import atexit
 import functools
-import gc
-import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -17,18 +16,21 @@ import torch.distributed as dist
 from ..compat import release_xfusers_groups
 from ..costs import Exchange, Hardware
 from ..degrees import Degrees, Workload, check_settings, check_shares, why_idle
-from ..errors import StateError
+from ..devices.current import claim_device, platform
+from ..devices.host import Platform
+from ..devices.nccl import ON_LOOPBACK
+from ..devices.unusable import why_no_card
+from ..errors import StateError, UsageError
 from ..processes import is_on_one_machine
 from ..reports import note_fallback
 from .aborts import abort_groups
-from .cards import claim_device, refuse_shared_cards
 from .collectives import Group
-from .groups import all_groups, create_xfusers_groups, create_xfusers_world
+from .groups import all_groups, create_xfusers_groups, create_xfusers_world, gather_from_all_replicas
 from .measuring import measure_host_bandwidth
 from .mesh import Grid, Mesh, check_torch_version, current_mesh, forget_mesh, is_initialized
 
 _LONGEST_TIMEOUT = 365 * 24 * 3600
-_NCCL_MARGIN = timedelta(seconds=60)  # NCCL's own timeout ends the process, so ours has to come first.
+_MARGIN_ON_CARDS = timedelta(seconds=60)  # NCCL's own timeout ends the process, so ours has to come first.
 
 _meeting_file: str | None = None
 _settings: dict[str, Any] | None = None  # of `initialize`, while the groups are all of its making
@@ -86,7 +88,8 @@ def initialize(
 
     Raises:
         UsageError: The degrees do not fit the ranks, there are more ranks than cards, or an argument makes no sense.
-        StateError: torch or the driver is too old, the first transfer fails, or the groups exist with other degrees.
+        StateError: torch or the driver is too old, the cards are of a kind that is not supported, the first transfer
+            fails, or the groups exist with other degrees.
 
     Example:
         >>> world = wrapper.initialize(cfg_degree=2, ulysses_degree=4)  # under torchrun --nproc_per_node=8
@@ -110,10 +113,10 @@ def initialize(
     # Before the ranks meet: the import is slow, and must not count against a short timeout.
     from xfuser.core.distributed import parallel_state
 
-    device = claim_device()
+    own = claim_device()
     is_new = not is_initialized()
     if is_new:
-        create_xfusers_groups(degrees, _start_world(device, timeout))
+        create_xfusers_groups(degrees, _start_world(own, timeout))
     if _settings is not None:
         _settings = {**asdict(degrees), "timeout": timeout, "exchange": exchange, "shares": shares}
     mesh = current_mesh()
@@ -128,7 +131,7 @@ def initialize(
     replica = parallel_state.get_data_parallel_rank()
     return World(
         rank=dist.get_rank(),
-        device=device,
+        device=own.device,
         should_save=parallel_state.get_model_replica_group().rank_in_group == 0 and replica < prompts,
         replica=replica,
         replicas=degrees.data_parallel_degree,
@@ -139,19 +142,26 @@ def measure_hardware(timeout: float) -> Hardware:
     """Of all ranks, which must all come here before `initialize`."""
     from xfuser.core.distributed import parallel_state
 
-    device = claim_device()
-    backend = _start_world(device, min(timeout, _LONGEST_TIMEOUT))
+    own = claim_device()
+    backend = _start_world(own, min(timeout, _LONGEST_TIMEOUT))
     trial = dist.new_group(backend=backend)  # Its communicator goes with it, whereas the default group's would stay.
     ranks = Group.of(trial)
     grid, cpu_group = Grid(ranks, ranks, ranks.neighbours(1)), parallel_state.get_world_group().cpu_group
     mesh = Mesh(Degrees(ranks.size), grid, grid, ranks.neighbours(1), cpu_group, trial)
     mesh.connect()
-    torch.cuda.empty_cache()
-    rooms = mesh.all_gather_object(torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf)
-    host_bandwidth = measure_host_bandwidth(device, mesh.all_gather_object)
+    rooms = mesh.all_gather_object(own.room())
+    host_bandwidth = measure_host_bandwidth(mesh.all_gather_object)
     dist.destroy_process_group(trial)
     assert mesh.replica_grid.link is not None
     return Hardware(mesh.replica_grid.link, mesh.replica_grid.speeds, tuple(rooms), host_bandwidth)
+
+
+def devices_in_words() -> str:
+    """Those of all ranks, which must all come here. On the CPU, it says why any cards are not used."""
+    counts = Counter(gather_from_all_replicas(platform().name()))
+    devices = " and ".join(f"{count} x {name}" for name, count in counts.items())
+    reason = "" if platform().is_card else why_no_card()
+    return f"{devices}. {reason}" if reason else devices
 
 
 def shutdown() -> None:
@@ -195,10 +205,7 @@ def _end(is_orderly: bool) -> None:
         return
     from xfuser.core.distributed import parallel_state
 
-    if torch.cuda.is_initialized():  # Destroying a group that a CUDA graph has captured hangs.
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.synchronize()
+    platform().finish()
     if not is_orderly and is_initialized():  # NCCL waits for a communicator's other ranks, unless it is aborted.
         on_cards = [group for group in all_groups() if dist.get_backend(group) != "gloo"]
         abort_groups(on_cards, [dist.get_backend(group) for group in on_cards])
@@ -217,24 +224,30 @@ def _chosen_for(workload: Workload, timeout: float) -> Degrees:
     return degrees
 
 
-def _start_world(device: torch.device, seconds: float) -> str:
+def _start_world(own: Platform, seconds: float) -> str:
     """Make the default group and xfuser's world, unless they exist. Returns the backend for a model's tensors."""
     global _settings
     timeout = timedelta(seconds=seconds)
     if not dist.is_initialized():
-        if is_on_one_machine():  # Otherwise gloo and NCCL would listen on the network, and take anyone's bytes.
-            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(variable, "lo")
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        if is_on_one_machine():
+            for variable, interface in ON_LOOPBACK.items():
+                os.environ.setdefault(variable, interface)
+        own.prepare_backend()
         store, rank, size = _fresh_store(timeout) if "WORLD_SIZE" in os.environ else (dist.HashStore(), 0, 1)
-        if backend == "nccl":
-            refuse_shared_cards(device, store, rank, size)
-            # Transfers in several communicators overlap, and could deadlock if NCCL launched them in any order.
-            os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-        dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+        if own.is_card:
+            _refuse_shared_cards(own, store, rank, size)
+        dist.init_process_group(own.backend, timeout=timeout, store=store, rank=rank, world_size=size)
         _settings = {}
-    create_xfusers_world(device.index or 0)
-    return "nccl" if device.type == "cuda" and dist.get_backend() != "gloo" else "gloo"
+    create_xfusers_world(own.device.index or 0)
+    return "gloo" if dist.get_backend() == "gloo" else own.backend
+
+
+def _refuse_shared_cards(own: Platform, store: dist.Store, rank: int, size: int) -> None:
+    """NCCL cannot run two ranks on one card. Counting would not do: a launcher may show each rank only its own."""
+    store.set(f"card/{rank}", own.identity())
+    cards = len(set(store.multi_get([f"card/{other}" for other in range(size)])))
+    if cards < size:
+        raise UsageError(f"{size} ranks were started on only {cards} GPUs. Lower --nproc_per_node.")
 
 
 def meet_in_file(path: str) -> None:
@@ -267,7 +280,7 @@ def _rendezvous(port: str | None, timeout: timedelta) -> tuple[dist.Store, int, 
 def _set_timeouts(mesh: Mesh, seconds: float) -> None:
     """xfuser and yunchang make their groups with torch's default timeout, whatever the default group was given."""
     for group in all_groups():
-        margin = timedelta() if dist.get_backend(group) == "gloo" else _NCCL_MARGIN
+        margin = timedelta() if dist.get_backend(group) == "gloo" else _MARGIN_ON_CARDS
         group.set_timeout(timedelta(seconds=seconds) + margin)
     if mesh.monitor is not None:
         mesh.monitor.timeout = seconds

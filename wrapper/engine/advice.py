@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from ..degrees import Degrees
-from ..errors import UsageError, is_out_of_memory
+from ..devices.out_of_memory import is_out_of_memory
+from ..errors import UsageError
 from ..memory.sharded_weights import weights_per_rank
 from ..runtime.adapter import denoisers_of
 from .pipeline_spec import PipelineSpec

@@ -1,11 +1,9 @@
 """On the ranks: the same call on one rank and divided, and how far rounding alone would set them apart."""
 
-import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
+from ..devices.current import platform
 from ..distributed.groups import gather_from_all_replicas
 from ..pool.worker import Worker
 from ..results.result import Result
@@ -103,7 +102,7 @@ def _rounding_differently(pipe: DiffusionPipeline, device: torch.device) -> Iter
 
 def _measure(runner: Runner, call: Call, texts: Sequence[Text], warm_up: bool) -> tuple[np.ndarray, Cost]:
     def make() -> tuple[np.ndarray, float, Stages]:
-        began, stopwatch, runner.texts = time.perf_counter(), Stopwatch(runner.world.device), TextCache()
+        began, stopwatch, runner.texts = time.perf_counter(), Stopwatch(), TextCache()
         with stopwatch.during("inputs"):
             pipe, arguments = runner.prepare(call, texts)
         pixels = pixels_of(runner.run(pipe, arguments, texts[0], stopwatch)).cpu().float().numpy()
@@ -111,14 +110,9 @@ def _measure(runner: Runner, call: Call, texts: Sequence[Text], warm_up: bool) -
 
     if warm_up:
         make()
-    if runner.world.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        pixels, seconds, stages = make()
-        return pixels, Cost(seconds, torch.cuda.max_memory_allocated(), stages)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    platform().reset_peak()
     pixels, seconds, stages = make()
-    kilobytes = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-    return pixels, Cost(seconds, 1024 * kilobytes, stages)
+    return pixels, Cost(seconds, platform().peak(), stages)
 
 
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:

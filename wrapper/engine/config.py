@@ -166,9 +166,9 @@ class EngineConfig:
         if any(self._given_degrees):
             product = Degrees(*(degree or 1 for degree in self._given_degrees)).ranks
             return -(-product // self.nnodes) * self.nnodes
-        import torch
+        from ..devices.current import card_count
 
-        return torch.cuda.device_count() * self.nnodes
+        return card_count() * self.nnodes
 
     @property
     def nodes(self) -> Nodes | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..distributed.mesh import current_mesh
+from ..distributed.world import devices_in_words
 from ..memory.placement import moves_weights
 from ..pool.worker import Worker
 from ..results.result import Result
@@ -23,7 +24,7 @@ from .text_cache import TextCache
 
 def load(config: EngineConfig, checkpoint: Checkpoint, divide: bool, worker: Worker) -> None:
     show_notes()
-    say(f"Loading {config.source}")
+    say(f"Loading {config.source} on {devices_in_words()}")
     worker.subject = Runner(config, checkpoint, worker.world, sharded=divide and config.is_sharded)
     if divide:
         worker.subject.divide()
@@ -46,7 +47,7 @@ def make(call: Call, texts: Sequence[Text], previews: int, iterations: int, work
     for iteration in range(iterations):
         if iteration:  # Each is timed as a prompt's first call.
             runner.texts = TextCache()
-        start, stopwatch = time.perf_counter(), Stopwatch(worker.world.device)
+        start, stopwatch = time.perf_counter(), Stopwatch()
         with stopwatch.during("inputs"):
             pipe, arguments = runner.prepare(call, texts)
         with watching_steps(worker.after_step, show):

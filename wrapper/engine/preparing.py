@@ -10,6 +10,7 @@ import torch
 from diffusers import DiffusionPipeline
 from diffusers.hooks import apply_group_offloading
 
+from ..devices.current import platform
 from ..distributed.mesh import current_mesh
 from ..errors import CheckpointError, UsageError
 from ..families import parallelize
@@ -120,7 +121,7 @@ def vae_switches(config: EngineConfig) -> tuple[str, ...]:
 def offload(pipe: DiffusionPipeline, config: EngineConfig, device: torch.device) -> None:
     if config.offload == "group":
         # With streams, each rank would keep a pinned copy of all weights in the host's memory.
-        streams = {"use_stream": True, "low_cpu_mem_usage": True} if device.type == "cuda" else {}
+        streams = {"use_stream": True, "low_cpu_mem_usage": True} if platform().is_card else {}
         for model in models_of(pipe).values():
             apply_group_offloading(model, device, offload_type="leaf_level", **streams)
     else:

@@ -12,6 +12,7 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor
 
+from ..devices.current import platform
 from ..runtime.adapter import guiders_of
 from ..runtime.watching import Step, watching_steps
 
@@ -41,7 +42,7 @@ def preview(pipe: DiffusionPipeline, arguments: dict[str, Any], step: Step, has_
     changes["num_inference_steps"] = 1
     if isinstance(generator := arguments.get("generator"), torch.Generator):
         changes["generator"] = torch.Generator().manual_seed(generator.initial_seed())
-    with watching_steps(), torch.random.fork_rng([estimate.device] if estimate.is_cuda else []):
+    with watching_steps(), platform().forked_random_state():
         return twin(**arguments | changes | ({"strength": 1.0} if has_strength else {}))
 
 

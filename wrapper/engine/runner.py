@@ -17,7 +17,7 @@ from ..inputs.contents import cache_folder
 from ..inputs.media import read_inputs
 from ..memory.choice import read_limit
 from ..memory.fitting import fit
-from ..memory.machine import limits_for
+from ..memory.machine import Limits, limits_for
 from ..memory.stock import hide_progress_bars
 from ..runtime.adapter import denoisers_of, guiders_of
 from ..runtime.hooks import Hook, attached
@@ -51,8 +51,10 @@ class Runner:
         self.config, self.world, self.texts = config, world, TextCache()
         hide_progress_bars(keep_downloads=world.rank == 0)
         mesh, self._demands = current_mesh(), checkpoint.demands
-        limits = limits_for(mesh, read_limit(config.memory_limit or "auto")) if config.places_itself else [math.inf]
-        self.pipe = preparing.load(config, checkpoint, sharded, min(limits))
+        limits = (
+            limits_for(mesh, read_limit(config.memory_limit or "auto")) if config.places_itself else Limits([math.inf])
+        )
+        self.pipe = preparing.load(config, checkpoint, sharded, limits.least)
         self._loras = Loras(self.pipe, checkpoint.loras, checkpoint.commits)
         self._scheduler, self._guider = self.pipe.scheduler, guiders_of(self.pipe).get("guider")
         preparing.scheduler_for(self._scheduler, checkpoint.scheduler, checkpoint.flow_shift)  # For its errors.

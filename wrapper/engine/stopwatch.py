@@ -2,23 +2,22 @@
 
 import functools
 import itertools
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
+from ..devices.current import platform
+from ..devices.host import Mark
 from ..runtime.watching import Step
 
 
 class Stopwatch:
     """What belongs to no other stage before the last step is denoising, and what follows that step is decoding."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._is_on_a_card = device.type == "cuda"
-        self._marks: list[tuple[str, Any]] = []  # each stage that has begun, and when
+    def __init__(self) -> None:
+        self._platform = platform()
+        self._marks: list[tuple[str, Mark]] = []  # each stage that has begun, and when
         self._begin("denoising")
 
     @contextmanager
@@ -44,15 +43,10 @@ class Stopwatch:
     def stop(self) -> dict[str, float]:
         """For when the pixels have reached the host, and the card is idle."""
         self._begin("")
-        if self._is_on_a_card:
-            self._marks[-1][1].synchronize()
         seconds: dict[str, float] = defaultdict(float)
         for (stage, start), (_, end) in itertools.pairwise(self._marks):
-            seconds[stage] += start.elapsed_time(end) / 1000 if self._is_on_a_card else end - start
+            seconds[stage] += self._platform.seconds_between(start, end)
         return dict(seconds)
 
     def _begin(self, stage: str) -> None:
-        mark: Any = torch.cuda.Event(enable_timing=True) if self._is_on_a_card else time.perf_counter()
-        if self._is_on_a_card:
-            mark.record()
-        self._marks.append((stage, mark))
+        self._marks.append((stage, self._platform.mark()))

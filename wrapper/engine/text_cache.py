@@ -11,6 +11,7 @@ from diffusers import DiffusionPipeline, ModularPipeline
 from torch import Tensor
 
 from ..compat import UNCOMPILED_CALL, tree_flatten, tree_unflatten
+from ..distributed.agreement import random_state
 from ..runtime.adapter import is_text_encoder, models_of
 
 _MOST_BYTES = 256 << 20
@@ -70,9 +71,9 @@ class TextCache:
                 leaves, structure, _ = self._entries[key]
                 copies = [item.tensor.to(item.device, copy=True) if type(item) is _OnHost else item for item in leaves]
                 return tree_unflatten(copies, structure)
-            random_state = _random_state()
+            state_before = _random_state()
             result = function(*args, **kwargs)
-            if _random_state() == random_state:  # Some pipelines have a language model write the prompt.
+            if _random_state() == state_before:  # Some pipelines have a language model write the prompt.
                 self._keep(key, result)
             return result
 
@@ -107,5 +108,4 @@ def _key_of(context: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _random_state() -> list[bytes]:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-    return [state.numpy().tobytes() for state in states]
+    return [state.numpy().tobytes() for state in random_state()]

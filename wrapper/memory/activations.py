@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..compat import TorchDispatchMode, tree_leaves
+from ..devices.current import platform
 from .geometry import Geometry, first_setting
 
 _TEXT_TOKENS = 512
@@ -115,8 +116,8 @@ class _Tally(TorchDispatchMode):
             if not any(storage is other for other in given):
                 self._held += storage.nbytes()
                 weakref.finalize(storage, self._free, storage.nbytes())
-        # cuDNN and oneDNN copy a convolution's input and output to a layout of their own.
-        workspace = args[0].nbytes + output.nbytes if function is torch.ops.aten.convolution.default else 0
+        is_convolution = function is torch.ops.aten.convolution.default
+        workspace = platform().convolution_workspace(args[0], args[1], output) if is_convolution else 0
         self.peak = max(self.peak, self._held + workspace)
         return output
 

@@ -1,12 +1,12 @@
 """The parts of a model that can leave the card, and moving their weights there and back."""
 
-import ctypes
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from diffusers import ModelMixin
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from ..compat import children_of, tensor_dictionaries
@@ -67,6 +67,13 @@ def is_on_card(weight: Tensor, card: torch.device) -> bool:
     return weight.device == card and (card.type != "cpu" or _HOME in vars(weight))
 
 
+def bytes_on_card(models: Iterable[nn.Module], card: torch.device) -> int:
+    """Of a sharded weight, only this rank's shard."""
+    weights = {id(slot.weight): slot.weight for model in models for slot in slots_of(model)}.values()
+    own = (weight.to_local() if isinstance(weight, DTensor) else weight for weight in weights)
+    return sum(size_of(weight) for weight in own if is_on_card(weight, card))
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 def to_card(slots: Iterator[Slot], card: torch.device) -> None:
@@ -92,11 +99,6 @@ def to_host(slots: Iterator[Slot], card: torch.device) -> None:
         if id(weight) not in homes:
             homes[id(weight)] = rebuilt(weight, Tensor.cpu)
         holder[name] = homes[id(weight)]
-
-
-def return_freed_memory(card: torch.device) -> None:
-    if card.type == "cpu":  # glibc would keep it, and seldom reuse it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _has_its_form(weight: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..devices.current import platform_of
 from ..errors import UsageError
 from ..plans.language import Arguments
+from ..reports import note_fallback
 from ..runtime.generation import current_generation
 from ..runtime.hooks import Call, around, attached
 from ..runtime.replacement import Replacement
 from ..wrapping.parallel_model import ParallelModel
-from .blocks import is_on_card, return_freed_memory, size_in, slots_of, to_card, to_host
-from .choice import Placement
+from .blocks import is_on_card, size_in, slots_of, to_card, to_host
+from .choice import RESERVE, Placement, in_words
 from .rows import Rows
 from .streaming import Streamer, buffer_size
 from .survey import Parts
@@ -36,6 +38,7 @@ class _Tenant:
     spare: int  # bytes that other models may keep on the card while it runs
     rows: Rows
     on_card: dict[nn.Module, int] = field(default_factory=dict)  # its blocks that are there now, with their sizes
+    is_settled: bool = False  # whether nobody can have changed the model since it was last given its weights
 
     def __post_init__(self) -> None:
         self.without = {*self.parts.staying, *self.rows.layers}  # what a block's weights do not include
@@ -43,9 +46,8 @@ class _Tenant:
 
 
 class Card:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.is_settled = False  # whether nobody can have changed a model since its last forward
+    def __init__(self, device: torch.device, limit: float) -> None:
+        self.device, self._limit = device, limit
         self._tenants: list[_Tenant] = []  # The one that ran last comes last.
         self._running: _Tenant | None = None
         self._passes: Counter[nn.Module] = Counter()  # of its blocks
@@ -57,6 +59,16 @@ class Card:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
+
+    @property
+    def buffer_bytes(self) -> int:
+        """What it holds on the card beside the models' own weights."""
+        return self._streamer.size + sum(tenant.rows.size for tenant in self._tenants)
+
+    def unsettle(self) -> None:
+        """The user's code has run, and may have changed any model."""
+        for tenant in self._tenants:
+            tenant.is_settled = False
 
     def follow(self, placement: Placement, models: Mapping[str, Parts]) -> None:
         """Blocks come to the card only as their model begins to run."""
@@ -93,6 +105,14 @@ class Card:
             for forward in filter(None, map(_LentForward.of, parts.blocks)):
                 forward.remove()
         self._tenants, self._handles, self._running = [], [], None
+
+    def release(self, models: Collection[nn.Module]) -> None:
+        """For models that get no more help: put them whole on the card if they all fit, and otherwise on the host."""
+        slots = list(itertools.chain.from_iterable(map(slots_of, models)))
+        if (size := size_in(iter(slots))) <= self._limit * (1 - RESERVE):
+            return to_card(iter(slots), self.device)
+        to_host(iter(slots), self.device)
+        note_fallback(f"The restored weights are on the CPU, since their {in_words(size)} do not fit the card.")
 
     @contextmanager
     def denoising(self, tenant: _Tenant) -> Iterator[None]:
@@ -161,10 +181,10 @@ class Card:
     def _admit(self, tenant: _Tenant, kept: list[nn.Module], spare: int) -> None:
         """Leave the other models `spare` bytes, and bring these blocks of the tenant's."""
         generation = current_generation.get()
-        self.is_settled &= (is_in_call := generation is not None and generation.pipe is not None)
-        if tenant is self._running and self.is_settled and tenant.on_card.keys() == set(kept):
+        tenant.is_settled &= (is_in_call := generation is not None and generation.pipe is not None)
+        if tenant is self._running and tenant.is_settled and tenant.on_card.keys() == set(kept):
             return
-        if tenant is not self._running:
+        if is_new_stage := tenant is not self._running:
             if not (self._running and self._running.parts.denoises and tenant.parts.denoises):
                 self._streamer.free()
             self._tenants.append(self._tenants.pop(self._tenants.index(tenant)))
@@ -181,14 +201,15 @@ class Card:
                 excess -= self._evict(other, next(reversed(other.on_card)))
         for block in tenant.on_card.keys() - set(kept):
             self._evict(tenant, block)
-        return_freed_memory(self.device)
+        if is_new_stage:  # torch's cache would keep the room that the next model's libraries need for themselves.
+            platform_of(self.device).empty_cache()
         for block in kept:
-            if block not in tenant.on_card or not self.is_settled:  # A LoRA may have added weights on the host.
+            if block not in tenant.on_card or not tenant.is_settled:  # A LoRA may have added weights on the host.
                 to_card(slots_of(block, tenant.without), self.device)
                 tenant.on_card[block] = size_in(slots_of(block, tenant.without))
         if tenant.rows.layers:
             tenant.rows.refresh()
-        self._running, self.is_settled = tenant, is_in_call
+        self._running, tenant.is_settled = tenant, is_in_call
 
     def _evict(self, tenant: _Tenant, block: nn.Module) -> int:
         to_host(slots_of(block, tenant.without), self.device)
@@ -224,7 +245,7 @@ class _Fetched:
         pass
 
     def make_whole(self) -> None:
-        to_card(slots_of(self.tenant.parts.model), self.card.device)
+        self.card.release([self.tenant.parts.model])
 
 
 @dataclass(eq=False)

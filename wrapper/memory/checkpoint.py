@@ -1,6 +1,5 @@
 """Reading one model's safetensors files, and of each sharded weight only this rank's rows."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,60 +7,19 @@ from typing import Any
 import accelerate
 import torch
 from diffusers import ModelMixin
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from ..consistency.weights import WeightSample
-from ..distributed.cards import own_device
+from ..devices.current import own_device
 from ..errors import CheckpointError
-
-_REMEDY = "Download or save the checkpoint again."
-
-Index = dict[str, tuple[Path, list[int]]]  # the file and the shape of each weight
+from .headers import REMEDY, Stored, tensors_in, weight_files
 
 
-def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
-    """A model's safetensors files, of the variant if it has one. Empty if its weights are in another form."""
-    for infix in (f".{variant}", "") if variant else ("",):
-        for stem in ("diffusion_pytorch_model", "model"):
-            if (index := folder / f"{stem}.safetensors.index{infix}.json").exists():
-                return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-            if (file := folder / f"{stem}{infix}.safetensors").exists():
-                return [file]
-        if variant and any(folder.glob(f"*.{variant}*")):
-            break
-    return []
-
-
-def index_weights(folder: Path) -> Index:
-    return index_files(weight_files(folder) or [folder / "diffusion_pytorch_model.safetensors"])
-
-
-def index_dtypes(files: list[Path]) -> set[torch.dtype]:
-    index_files(files)  # For its errors.
-    return {weight.dtype for file in files for weight in load_file(file).values() if weight.ndim > 1}
-
-
-def index_files(files: list[Path]) -> Index:
-    """It reads only headers, and raises for a damaged file."""
-    weights: Index = {}
-    for file in files:
-        try:
-            with safe_open(file, "pt") as opened:
-                weights |= {name: (file, opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
-    return weights
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{file} is missing or damaged ({error}). {_REMEDY}") from None
+def index_weights(folder: Path) -> dict[str, Stored]:
+    return tensors_in(weight_files(folder) or [folder / "diffusion_pytorch_model.safetensors"])
 
 
 def empty_model(model_class: type[ModelMixin], config: Mapping[str, Any], dtype: torch.dtype) -> ModelMixin:
@@ -84,14 +42,16 @@ def check_weights(model: ModelMixin, folder: Path) -> None:
     check_shapes(model.state_dict(), index_weights(folder), weight_files(folder), folder)
 
 
-def check_shapes(expected: Mapping[str, Tensor], weights: Index, files: list[Path], folder: Path) -> None:
+def check_shapes(
+    expected: Mapping[str, Tensor], weights: Mapping[str, Stored], files: list[Path], folder: Path
+) -> None:
     """Weights that the model does not use are ignored, as `from_pretrained` does: some checkpoints have them."""
     for name, tensor in expected.items():
-        file, shape = weights.get(name) or (_listed(files), None)
+        file, _, shape = weights.get(name) or (_listed(files), None, None)
         if shape != list(tensor.shape):
             raise CheckpointError(
                 f"{file} does not match {folder / 'config.json'}: {name} should have the shape {list(tensor.shape)}, "
-                f"but {'is missing' if shape is None else f'has {shape}'}. {_REMEDY}"
+                f"but {'is missing' if shape is None else f'has {shape}'}. {REMEDY}"
             )
 
 
@@ -102,7 +62,7 @@ def fill(model: nn.Module, folder: Path) -> WeightSample:
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
     for name, tensor in model.state_dict().items():
         # Opened anew each time: pages that were read count as this process's memory while the file is mapped.
-        with safe_open(weights[name][0], "pt") as opened:
+        with safe_open(weights[name].file, "pt") as opened:
             if not isinstance(tensor, DTensor):
                 tensor.copy_(opened.get_tensor(name))
                 continue
@@ -124,7 +84,7 @@ def load_whole(model_class: type[ModelMixin | PreTrainedModel], folder: Path, dt
 
 def refuse_misfits(report: Mapping[str, Any], files: list[Path], folder: Path) -> None:
     if misfits := [*report["missing_keys"], *report["mismatched_keys"]]:
-        raise CheckpointError(f"{_listed(files)} does not match {folder / 'config.json'} at {misfits[0]}. {_REMEDY}")
+        raise CheckpointError(f"{_listed(files)} does not match {folder / 'config.json'} at {misfits[0]}. {REMEDY}")
 
 
 def _listed(files: list[Path]) -> str:

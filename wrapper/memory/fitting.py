@@ -9,23 +9,23 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import nn
 
-from ..distributed.cards import own_device
+from ..devices.current import own_device
 from ..distributed.measuring import measure_host_bandwidth
 from ..distributed.mesh import Mesh, current_mesh
 from ..errors import UnsupportedError
 from ..plans.registry import registered_plan
 from ..runtime.adapter import DENOISERS
 from .activations import Demand
-from .blocks import is_on_card, size_in, slots_of
-from .checkpoint import index_dtypes, weight_files
+from .blocks import bytes_on_card, size_in, slots_of
 from .choice import Machine, choose
 from .components import dtypes_for
-from .machine import check_host_has_room, limits_for
+from .headers import weight_files
+from .machine import Limits, check_host_has_room, limits_for
 from .mapped import map_model
 from .modular import folder_of, is_modular
 from .placement import Placing
 from .quantising import Quantisation, check_quantisation
-from .sources import empty_models, sources_of
+from .sources import Source, empty_models, sources_of
 from .stock import checked_components, load_stock_pipeline
 from .survey import Parts, parts_of, sizes_of
 
@@ -50,6 +50,7 @@ def load_on_host(model: str, form: Form, given: Mapping[str, Any], limit: float,
     empty = {name: part for name, part in known.items() if name not in given}
     if limit < torch.inf and known.keys() & DENOISERS:
         choose(sizes_of(unwrapped_parts(known), demand, current_mesh().degrees), Machine(limit))
+    _check_room_on_host(empty, sources, form)
 
     if is_modular(model, form.pipeline_class, form.revision):
         folders = {
@@ -63,7 +64,6 @@ def load_on_host(model: str, form: Form, given: Mapping[str, Any], limit: float,
         )
         folders = {name: Path(root, name) for name in empty}
     files = {name: found for name in empty if (found := weight_files(folders[name], form.variant))}
-    _check_room_for_casts({name: empty[name] for name in files}, files, form)
     mapped = {}
     for name in diffusers.utils.logging.tqdm(files, desc="Loading weights"):
         quantize = form.quantize if name in DENOISERS else None
@@ -93,25 +93,24 @@ def unwrapped_parts(models: Mapping[str, nn.Module]) -> dict[str, Parts]:
     return parts_of(models, {model: registered_plan(model) for model in models.values()})
 
 
-def fit(pipe: DiffusionPipeline, limits: list[float], mesh: Mesh) -> Placing:
+def fit(pipe: DiffusionPipeline, limits: Limits, mesh: Mesh) -> Placing:
     """From now on each call places the weights for its own size. All ranks of `mesh` come here."""
-    bandwidth = measure_host_bandwidth(own_device(), mesh.all_gather_object) if min(limits) < torch.inf else 1
+    bandwidth = measure_host_bandwidth(mesh.all_gather_object) if limits.least < torch.inf else 1
     placing = Placing(limits, bandwidth)
     placing.add_to(pipe)
     placing.place(pipe, Demand())
     return placing
 
 
-def limits_with(models: Iterable[Any], asked: float | None, mesh: Mesh) -> list[float]:
+def limits_with(parts: Iterable[Any], asked: float | None, mesh: Mesh) -> Limits:
     """These may have weights on the card already."""
-    slots = (slot for model in models if isinstance(model, nn.Module) for slot in slots_of(model))
-    return limits_for(mesh, asked, size_in(slot for slot in slots if is_on_card(slot.weight, own_device())))
+    return limits_for(mesh, asked, bytes_on_card((part for part in parts if isinstance(part, nn.Module)), own_device()))
 
 
-def _check_room_for_casts(empty: Mapping[str, Any], files: Mapping[str, list[Path]], form: Form) -> None:
-    are_made = [
-        model
-        for name, model in empty.items()
-        if model.dtype not in index_dtypes(files[name]) or (form.quantize and name in DENOISERS)
-    ]
-    check_host_has_room(sum(size_in(slots_of(model)) for model in are_made))
+def _check_room_on_host(empty: Mapping[str, Any], sources: Mapping[str, Source], form: Form) -> None:
+    sizes = {True: 0, False: 0}  # by whether they are cast
+    for name, model in empty.items():
+        stored = sources[name].stored_dtypes(form.variant)
+        is_cast = bool(stored and model.dtype not in stored) or bool(form.quantize and name in DENOISERS)
+        sizes[is_cast] += size_in(slots_of(model))
+    check_host_has_room(cast=sizes[True], mapped=sizes[False])

@@ -10,16 +10,17 @@ import transformers
 from diffusers import DiffusionPipeline, ModularPipeline
 from torch import nn
 
-from ..distributed.cards import own_device
+from ..devices.current import own_device
 from ..distributed.mesh import Mesh, current_mesh
 from ..errors import UnsupportedError, UsageError
 from ..runtime.adapter import DENOISERS, STEPPING_MODELS, is_text_encoder
 from ..wrapping.division import divide, plan_of
 from .activations import Demand
-from .checkpoint import check_weights, empty_model, fill, index_weights, load_whole, read_json
+from .checkpoint import check_weights, empty_model, fill, index_weights, load_whole
 from .choice import checked_limit
 from .components import Dtypes, dtypes_for
 from .fitting import Form, fit, limits_with, load_on_host
+from .headers import read_json
 from .modular import is_modular, load_other_components, model_folders, modular_pipeline
 from .quantising import Quantisation
 from .sharding import shard, shard_weights
@@ -70,7 +71,7 @@ def load_pipeline(
     with mesh.collective_call():
         limits = limits_with(components.values(), checked_limit(memory_limit), mesh)
         pipe = load_on_host(
-            str(model), Form(dtype, pipeline_class, revision, None, quantize), components, min(limits), Demand()
+            str(model), Form(dtype, pipeline_class, revision, None, quantize), components, limits.least, Demand()
         )
         fit(divide(pipe) if mesh.size > 1 else pipe, limits, mesh)
     return pipe

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..compat import fp32_modules_of, rename_old_weights
-from ..distributed.cards import own_device
+from ..devices.current import own_device
 from ..errors import CheckpointError, UnsupportedError
-from .checkpoint import check_shapes, empty_model, index_files, refuse_misfits, weight_files
+from .checkpoint import check_shapes, empty_model, refuse_misfits
+from .headers import tensors_in, weight_files
 from .modular import folder_of
 from .quantising import Quantisation, quantise_forms, quantised
 from .shared import shared_tensors
@@ -47,7 +48,7 @@ def empty_from(model_class: Any, config: Mapping[str, Any], dtype: torch.dtype, 
 
 def map_model(empty: Any, folder: Path, files: list[Path], dtype: torch.dtype, quantize: Quantisation | None) -> Any:
     """The model that `from_pretrained` would give for the class and the configuration of `empty`."""
-    stored = index_files(files)
+    stored = tensors_in(files)
     if isinstance(empty, ModelMixin):
         names = rename_old_weights(empty, stored)
         forms = empty.state_dict(keep_vars=True)
@@ -80,8 +81,8 @@ def map_single_file(model_class: Any, file: str, dtype: torch.dtype, **options: 
     elif file.endswith(".safetensors"):
         # Its names are not diffusers' yet, so the layers that stay in fp32 cannot be told. The loader casts those.
         is_cast = not fp32_modules_of(model_class, dtype)
-        shapes = index_files([Path(file)])
-        weights = _read([Path(file)], lambda name: _form(shapes[name][1], dtype if is_cast else None), None)
+        shapes = tensors_in([Path(file)])
+        weights = _read([Path(file)], lambda name: _form(shapes[name].shape, dtype if is_cast else None), None)
     else:
         return model_class.from_single_file(file, torch_dtype=dtype, **options)
     return _noting(model_class.from_single_file(weights, torch_dtype=dtype, **options), [Path(file)])
@@ -96,10 +97,10 @@ def check_files_are_unchanged(models: Iterable[nn.Module]) -> None:
 
 def _transformers_model(empty: PreTrainedModel, folder: Path, files: list[Path], dtype: torch.dtype) -> nn.Module:
     """Its own loader renames and ties the weights, and takes without a copy those that have their dtype already."""
-    shapes, in_fp32 = index_files(files), fp32_modules_of(empty, dtype)
+    shapes, in_fp32 = tensors_in(files), fp32_modules_of(empty, dtype)
 
     def form(name: str) -> Tensor | None:
-        return _form(shapes[name][1], torch.float32 if any(re.search(each, name) for each in in_fp32) else dtype)
+        return _form(shapes[name].shape, torch.float32 if any(re.search(each, name) for each in in_fp32) else dtype)
 
     model, report = type(empty).from_pretrained(
         None,

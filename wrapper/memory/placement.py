@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch import nn
 
 from ..compat import is_offloaded
 from ..costs import shares_by
+from ..devices.current import own_device, platform
 from ..distributed.agreement import check_agreement
-from ..distributed.cards import own_device
 from ..distributed.mesh import ALONE, Mesh
 from ..errors import UsageError
 from ..plans.language import Arguments
@@ -23,15 +23,26 @@ from ..screen import say
 from ..wrapping.call import plans_of
 from ..wrapping.pipeline import add_feature
 from .activations import Demand
-from .blocks import slots_of, to_card, to_host
+from .blocks import bytes_on_card, slots_of, to_host
 from .card import Card
 from .choice import Machine, ModelSize, Placement, choose, largest_load, least_peak
+from .machine import Limits
 from .mapped import check_files_are_unchanged
 from .sharding import ShardsForNow, can_be_sharded, is_sharded
 from .survey import Parts, geometry_of, named_models, parts_of, sizes_of
 from .vae import divide_vae_in_calls
 
 _STEP_DOWN = 0.85  # of the peak that was too high
+_PATIENCE = 4  # After its nth shortage, a size keeps to the lower limit for this many calls, to the power of n.
+
+
+@dataclass
+class _Shortage:
+    """Of calls of one size that have run out of memory. Its cause, such as another program, may pass."""
+
+    count: int = 0
+    limit: float = inf
+    calls_left: int = 0
 
 
 class Placing(Feature):
@@ -39,13 +50,14 @@ class Placing(Feature):
 
     needs_ranks = False
 
-    def __init__(self, limits: list[float], host_bandwidth: float) -> None:
-        self.limit, self.host_bandwidth = min(limits), host_bandwidth  # All ranks follow the smallest card's placement.
-        self._rooms = [limit / self.limit for limit in limits] if self.limit < inf else []
+    def __init__(self, limits: Limits, host_bandwidth: float) -> None:
+        self.limit, self.host_bandwidth = limits.least, host_bandwidth  # All ranks follow the smallest card.
+        self._cap = limits.asked
+        self._rooms = [limit / self.limit for limit in limits.of_each_rank] if self.limit < inf else []
         self._shares: tuple[int, ...] = ()  # of the tokens, for which it was chosen
         self.placement: Placement | None = None  # None while the user's own offloading or shards hold the weights
-        self._card = Card(own_device())
-        self._lowered: dict[Demand, float] = {}  # the limit, for calls that have run out of memory
+        self._card = Card(own_device(), self.limit)
+        self._shortages: dict[Demand, _Shortage] = {}
         self.last: tuple[Demand, dict[str, ModelSize], Machine] | None = None  # what the placement was chosen from
         self._subject: object = None  # the models and the mesh of that choice
         self._shards: ShardsForNow | None = None
@@ -66,18 +78,28 @@ class Placing(Feature):
         if self._shards is not None and not self._shards.have_changed():
             self._unshard()
         if self.placement is not None and self.limit < inf:
-            for model in named_models(pipe).values():
-                if not is_sharded(model):
-                    to_card(slots_of(model), self._card.device)
+            self._card.release([model for model in named_models(pipe).values() if not is_sharded(model)])
+
+    def around_call(self, pipe: DiffusionPipeline) -> AbstractContextManager[object]:
+        """With a limit of the user's, torch raises there, and the call steps down."""
+        if self._cap is None or self.placement is None or not platform().is_card:
+            return nullcontext()
+        held = bytes_on_card(named_models(pipe).values(), self._card.device) + self._card.buffer_bytes
+        return platform().capped(self._cap - held)
 
     def begin_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> None:
-        self.place(pipe, Demand.of(arguments, geometry_of(named_models(pipe))), mesh)
+        demand = Demand.of(arguments, geometry_of(named_models(pipe)))
+        if shortage := self._shortages.get(demand):
+            shortage.calls_left -= 1
+            if shortage.calls_left == -1:
+                shortage.limit, self.last = inf, None
+        self.place(pipe, demand, mesh)
 
     @contextmanager
     def around_callback(self, tensors: dict[str, Any]) -> Iterator[None]:
-        self._card.is_settled = False
+        self._card.unsettle()
         yield
-        self._card.is_settled = False
+        self._card.unsettle()
 
     def place(self, pipe: DiffusionPipeline, demand: Demand, mesh: Mesh = ALONE) -> None:
         """All ranks of `mesh` come here. With an empty demand, it only lets each model be called."""
@@ -102,7 +124,10 @@ class Placing(Feature):
         least = least_peak(sizes, machine)
         if least >= peak:
             return False
-        self._lowered[demand], self.last = max(least + 1, _STEP_DOWN * peak), None
+        shortage = self._shortages.setdefault(demand, _Shortage())
+        shortage.count += shortage.limit == inf  # One shortage may take several steps down.
+        shortage.limit, shortage.calls_left = max(least + 1, _STEP_DOWN * peak), _PATIENCE**shortage.count
+        self.last = None
         self._card.leave()
         if self._shards is not None:  # Their groups may not outlast this.
             self._unshard()
@@ -154,13 +179,14 @@ class Placing(Feature):
 
     def _machine(self, pipe: DiffusionPipeline, models: Mapping[str, Parts], demand: Demand, mesh: Mesh) -> Machine:
         denoisers = [parts for parts in models.values() if parts.denoises]
-        may_shard = demand not in self._lowered and all(
+        lowered = self._shortages.get(demand, _Shortage()).limit
+        may_shard = lowered == inf and all(
             parts.blocks and can_be_sharded(parts.model) and not is_compiled_whole(pipe, parts.model)
             for parts in denoisers
         )
         link = mesh.replica_grid.link
         return Machine(
-            self._lowered.get(demand, self.limit),
+            min(lowered, self.limit),
             row_ranks=mesh.branch.ranks.size,
             shard_ranks=mesh.size if may_shard and link else 1,
             link_bandwidth=link.bandwidth if link else 1,

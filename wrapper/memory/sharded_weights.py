@@ -5,7 +5,6 @@ FSDP2's own hooks gather only for a block that runs, and stand inside compiled c
 a holder that is never called, and gathering is asked for here.
 """
 
-import ctypes
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, Work
 from torch.distributed.device_mesh import DeviceMesh
@@ -22,9 +22,10 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGath
 from torch.distributed.tensor import DTensor
 
 from ..consistency.weights import WeightSample
+from ..devices.current import own_device, platform
 from ..distributed.aborts import wait_on_host
 from ..distributed.agreement import Evidence
-from ..distributed.cards import own_device
+from ..distributed.collectives import Group, all_gather
 from ..distributed.mesh import current_mesh
 from ..errors import StateError, UnsupportedError, UsageError
 from ..runtime.hooks import Call, around, attached
@@ -65,13 +66,18 @@ def weights_per_rank(model: nn.Module, ranks: int) -> int:
 
 
 class _GatherInPlace(DefaultAllGather):
-    """gloo's own all-gather goes through a second copy of the whole block."""
+    """gloo's own all-gather goes through a second copy of the whole block, and NCCL's connects a ring."""
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
-    ) -> Work:
-        parts = output_tensor.chunk(group.size())  # FSDP2 has already put this rank's shard in its place.
-        return _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)], group)
+    ) -> Work | None:
+        parts = list(output_tensor.chunk(group.size()))  # FSDP2 has already put this rank's shard in its place.
+        if group.name() != "gloo":
+            return dist.all_to_all(parts, [input_tensor] * len(parts), group, async_op)
+        works = _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)], group)
+        if not async_op:
+            works.wait()
+        return works
 
 
 class _Works(Work):
@@ -126,8 +132,7 @@ class Shards:
                 holder = nn.Module()
                 holder.block = block
                 fully_shard(holder, mesh=device_mesh, ignored_params=set(block.parameters()) - shardable(block))
-                if own_device().type == "cpu":
-                    holder.set_custom_all_gather(_GatherInPlace())  # type: ignore[operator]
+                holder.set_custom_all_gather(_GatherInPlace())  # type: ignore[operator]
                 vars(block)["_holder"] = holder
         self.dtype = self._first_shard().dtype
         self._agreed = self._latest = self.sample()
@@ -175,7 +180,7 @@ class Shards:
             for module in block.modules():
                 for name, weight in module.named_parameters(recurse=False):
                     if isinstance(weight, DTensor):
-                        module.register_parameter(name, nn.Parameter(weight.full_tensor(), weight.requires_grad))
+                        module.register_parameter(name, nn.Parameter(self._whole(weight), weight.requires_grad))
         self.let_go()
 
     def let_go(self) -> None:
@@ -190,6 +195,13 @@ class Shards:
                         if ".fsdp." in getattr(hook, "hook", hook).__module__:
                             del hooks[key]
 
+    def _whole(self, weight: DTensor) -> Tensor:
+        assert self.group is not None
+        ranks = Group.of(self.group)
+        most = -(-len(weight) // ranks.size)
+        lengths = [max(0, min(most, len(weight) - rank * most)) for rank in range(ranks.size)]
+        return all_gather(weight.to_local(), lengths, ranks)
+
     def _run(self, block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.prefetch is not None and self.prefetch[0] is not block:
             self._drop_prefetch()
@@ -203,8 +215,8 @@ class Shards:
             return call(*args, **kwargs)
         finally:
             _holder(block).reshard()
-            if own_device().type == "cpu":  # glibc would keep the freed blocks, and seldom reuse them.
-                ctypes.CDLL(None).malloc_trim(0)
+            if not platform().is_card:  # A card's cache hands the same memory to the next block.
+                platform().empty_cache()
 
     def _drop_prefetch(self) -> None:
         if self.prefetch is not None:

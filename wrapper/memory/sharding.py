@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..compat import is_offloaded, uncompiled
-from ..distributed.cards import own_device
+from ..devices.current import own_device
 from ..distributed.mesh import Mesh, current_mesh
 from ..errors import UnsupportedError
 from ..runtime.adapter import (

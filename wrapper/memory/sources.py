@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from ..errors import UnsupportedError
 from ..runtime.adapter import DENOISERS
-from .checkpoint import read_json
 from .components import Dtypes
+from .headers import Folder, read_json
 from .mapped import empty_from
 from .modular import is_modular, modular_pipeline, read_index, saved_components
 from .quantising import Quantisation
@@ -33,6 +33,11 @@ class Source:
         if Path(self.repository).is_dir():
             return read_json(Path(self.repository, self.subfolder, "config.json"))
         return diffusers.AutoModel.load_config(self.repository, subfolder=self.subfolder, revision=self.revision)
+
+    def stored_dtypes(self, variant: str | None) -> set[torch.dtype]:
+        """Of its matrices. On the hub, it downloads only the files' headers."""
+        folder = Folder(self.repository, self.subfolder, self.revision)
+        return {stored.dtype for stored in folder.tensors(variant).values() if len(stored.shape) > 1}
 
 
 def sources_of(model: str, pipeline_class: Any = DiffusionPipeline, revision: str | None = None) -> dict[str, Source]:

@@ -4,7 +4,6 @@ A thread copies them on a stream of its own, into two buffers by turns. The driv
 buffer, so the host's weights need not be pinned, which would give each rank a copy of them.
 """
 
-import functools
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..devices.current import platform_of
 from ..runtime.hooks import Hook, attached
 from .blocks import Slot, is_on_card, slots_of
 from .tensors import Carver, aligned, plain_parts, rebuilt
@@ -49,6 +49,11 @@ class Streamer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Streamer, (self._card,)
+
+    @property
+    def size(self) -> int:
+        """Of its buffers, between forwards."""
+        return sum(map(len, self._free))
 
     def prefetch(self, block: nn.Module, without: Collection[nn.Module]) -> _Copy:
         if self._next is None or self._next.block is not block:
@@ -108,8 +113,7 @@ class Streamer:
     def _start(self, block: nn.Module, without: Collection[nn.Module]) -> _Copy:
         slots = [slot for slot in slots_of(block, without) if not is_on_card(slot.weight, self._card)]
         size = buffer_size(slots)
-        if self._free and len(self._free[-1]) < size:
-            self._free.pop()  # It goes before a larger one is made.
+        self._free = [buffer for buffer in self._free if len(buffer) >= size]  # They go before a larger one is made.
         size = max(size, self.usual_size)
         buffer = self._free.pop() if self._free else torch.empty(size, dtype=torch.uint8, device=self._card)
         carver, pairs = Carver(buffer), []
@@ -119,28 +123,10 @@ class Streamer:
             return pairs[-1][0]
 
         weights: list[Hook] = [(holder, name, rebuilt(weight, place)) for holder, name, weight in slots]
-        # The kernels that have been issued so far may still read this buffer.
-        is_free = torch.cuda.current_stream(self._card).record_event() if self._card.type == "cuda" else None
-        return _Copy(block, buffer, weights, self._copier.submit(_copy, pairs, self._card, is_free))
+        own = platform_of(self._card)
+        is_free = own.mark()  # The kernels that have been issued so far may still read this buffer.
+        return _Copy(block, buffer, weights, self._copier.submit(torch.no_grad()(own.copy_aside), pairs, is_free))
 
 
 def buffer_size(slots: Iterable[Slot]) -> int:
     return sum(aligned(part.nbytes) for slot in slots for part in plain_parts(slot.weight))
-
-
-@torch.no_grad()
-def _copy(pairs: list[tuple[Tensor, Tensor]], card: torch.device, is_free: torch.Event | None) -> None:
-    if is_free is None:
-        for target, source in pairs:
-            target.copy_(source)
-        return
-    with torch.cuda.device(card), torch.cuda.stream(stream := _copy_stream(card)):
-        stream.wait_event(is_free)
-        for target, source in pairs:
-            target.copy_(source, non_blocking=True)
-        stream.synchronize()
-
-
-@functools.cache
-def _copy_stream(card: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(card)

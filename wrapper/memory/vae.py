@@ -1,8 +1,6 @@
 """Dividing a VAE's encoder and decoder: into bands of rows or, for a transformer, by tokens.
 
-distvae cuts the bands, gathers them, and runs attention blocks on the whole map. Convolutions and group norms are
-ours: distvae's replace the modules for good, and its group norm is slower than the undivided one. Its gathers would
-scramble a channels-last band, so each gets a contiguous one.
+distvae would replace the modules for good. Its gathers wait for the card, and make NCCL connect a ring.
 """
 
 from dataclasses import dataclass
@@ -11,9 +9,6 @@ from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
-from distvae.modules.adapters.layers.attn_adapters import GatheredAttentionAdapter
-from distvae.modules.patch_utils import DePatchify, Patchify, gather_patches
-from distvae.utils import parallel_context
 from torch import Tensor, nn
 
 from ..attention import kernels
@@ -22,8 +17,10 @@ from ..compat import uncompiled
 from ..consistency.models import ModelState
 from ..costs import dividing_a_vae_pays
 from ..distributed.agreement import check_agreement
+from ..distributed.collectives import all_gather
 from ..distributed.layout import Layout
 from ..distributed.mesh import current_mesh
+from ..distributed.segments import share
 from ..errors import UnsupportedError, WrapperError
 from ..plans.language import Methods, Plan
 from ..plans.registry import import_file_for
@@ -47,7 +44,7 @@ def register_vae(vae_class: type, *attention_blocks: type) -> None:
     """State that a VAE mixes rows only in convolutions, group norms, attention processors and `attention_blocks`."""
     plan = Plan(
         inputs={},
-        outputs={"": _gather},
+        outputs={"": _gather_map},
         attention={} if attention_blocks else {"**.attentions.*": _attend},
         layers={**LAYERS, **dict.fromkeys(attention_blocks, _on_the_whole_map)},
     )
@@ -168,6 +165,7 @@ class _DividedForward(PlannedForward):
             if generation is not None:
                 generation.before_transfers()  # The last step's callback may be the cause of a difference.
             assert self.plan is not None
+            mesh.check_device(sample.device, "The VAE's input")
             values = {f"the input of {name}": sample, name: ModelState(model)}
             own = self.foreign_code(self.plan)
             # Its own hooks stand outside this forward.
@@ -179,9 +177,10 @@ class _DividedForward(PlannedForward):
                 if sample.shape[-2] % self.unit or sample.shape[-2] // self.unit < mesh.size:
                     note_fallback(f"The VAE's {name} ran whole, because its input cannot be cut into bands.")
                     return self.__wrapped__(sample, *args, **kwargs)
-                context = parallel_context(mesh.device_group, -2, ndim=sample.ndim)
-                layout.notes.update(exchange=BandExchange(mesh.replica_grid.ranks), context=context)
-                sample = Patchify(context, self.unit)(sample)
+                ranks = mesh.replica_grid.ranks
+                bands = [share(sample.shape[-2] // self.unit, ranks.size, rank) for rank in range(ranks.size)]
+                layout.notes.update(exchange=BandExchange(ranks), units=[count for _, count in bands])
+                sample = sample.narrow(-2, *(self.unit * units for units in bands[ranks.rank])).clone()
             with binding.attached(model, layout):
                 return binding.gather_output(self.__wrapped__(sample, *args, **kwargs), layout)
 
@@ -193,18 +192,31 @@ class _DividedForward(PlannedForward):
         return dividing_a_vae_pays(weights, sample.numel() / sample.shape[1] / self.unit**2, grid.link, grid.speeds)
 
 
-def _gather(band: Tensor, layout: Layout) -> Tensor:
-    return DePatchify(layout.notes["context"])(band.contiguous())
+def _gather(band: Tensor, layout: Layout, dim: int = -2) -> Tensor:
+    """At every scale, the bands' lengths are in the proportions in which they were cut."""
+    return all_gather(band.movedim(dim, 0), _lengths(band.shape[dim], layout), layout.grid.ranks).movedim(0, dim)
+
+
+def _gather_map(band: Tensor, layout: Layout) -> Tensor:
+    return _gather(band, layout).contiguous()
+
+
+def _lengths(own: int, layout: Layout) -> list[int]:
+    units = layout.notes["units"]
+    return [own * count // units[layout.grid.ranks.rank] for count in units]
 
 
 def _attend(call: AttentionCall) -> Tensor:
     """Only keys and values are gathered, so that the attention is divided too."""
-    mine = torch.cat([call.key, call.value]).transpose(1, 2)  # (2 x batch, heads, tokens, head_dim)
-    parts, _ = gather_patches(mine.contiguous(), call.layout.notes["context"])
-    key, value = torch.cat(parts, 2).transpose(1, 2).chunk(2)
+    key, value = _gather(torch.cat([call.key, call.value]), call.layout, dim=1).chunk(2)
     return kernels.attend(call.query, key, value, None, call.scale, call.backend)
 
 
 def _on_the_whole_map(block: nn.Module, layout: Layout) -> Methods:
-    gathered = GatheredAttentionAdapter(innermost_forward(block), layout.notes["context"])
-    return {"forward": lambda band: gathered.forward(band.contiguous())}
+    forward = innermost_forward(block)
+
+    def on_all_bands(band: Tensor) -> Tensor:
+        bands = forward(_gather_map(band, layout)).split(_lengths(band.shape[-2], layout), -2)
+        return bands[layout.grid.ranks.rank].contiguous()
+
+    return {"forward": on_all_bands}

@@ -1,4 +1,4 @@
-"""P-H3-Image, which has MiniMax-H3's transformer and a VAE of its own."""
+"""P-H3-Image, as P-Image-OSS is called up to diffusers 0.43."""
 
 from diffusers import AutoencoderKLPH3Image
 

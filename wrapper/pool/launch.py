@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ..devices.nccl import ON_LOOPBACK
 from ..processes import PARENT_VARIABLE, threads_for_each
 
 INVITATION_VARIABLE = "DIT_WRAPPER_POOL"  # JSON: the pool's address, and the key that it asks for
@@ -44,7 +45,7 @@ def start(count: int, invitation: dict[str, Any] | None, nodes: Nodes | None) ->
         "LOCAL_WORLD_SIZE": count,
     }
     if nodes is None:
-        variables |= {"WORLD_SIZE": count, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        variables |= {"WORLD_SIZE": count, **ON_LOOPBACK}
     else:  # The pool hosts the store, as torchrun's agent would.
         meeting = {"MASTER_ADDR": nodes.master_addr, "MASTER_PORT": nodes.master_port}
         variables |= {"WORLD_SIZE": count * nodes.nnodes, "TORCHELASTIC_USE_AGENT_STORE": True, **meeting}

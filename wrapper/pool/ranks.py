@@ -7,6 +7,7 @@ import selectors
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -20,12 +21,14 @@ import torch.distributed as dist
 
 from ..errors import RankError, UsageError
 from ..processes import import_quietly, is_loopback
+from ..screen import say
 from . import launch, wire
 from .wire import Channel, Kind
 
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 10  # with a rank that is frozen, or that takes or sends no more of a message
 _STOP_SECONDS = 5.0
+_LEAVING_SECONDS = 120  # with a rank that has done its work, and waits for the others to end their groups
 _MEETING_SECONDS = 900  # for the ranks of other nodes to come, as torchrun allows
 
 
@@ -191,8 +194,9 @@ class JoinedRanks(Ranks):
 
     def close(self, are_leaving: bool) -> None:
         if self._thread is not None:
-            self._thread.join(_PATIENCE_SECONDS)
+            self._thread.join(patience := _LEAVING_SECONDS if are_leaving else _PATIENCE_SECONDS)
             if self._thread.is_alive():  # Python cannot end in order around a thread that is within torch.
+                say(f"Rank 0 has not ended within {patience} s, so its process is stopped.", sys.stderr)
                 atexit.register(os._exit, 1)
                 return
         super().close(are_leaving)

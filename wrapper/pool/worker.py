@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..costs import Hardware
+from ..devices.current import platform
 from ..distributed.mesh import current_mesh, is_initialized
 from ..distributed.world import World, initialize, measure_hardware, meet_in_file, meeting_store, shutdown
 from ..errors import RankError
@@ -76,7 +77,7 @@ class Worker:
             kind, answer = self._run(parts)
             if kind is Kind.FAILURE:  # Its frames held tensors. After running out of memory, that room is needed.
                 gc.collect()
-                torch.cuda.empty_cache()
+                platform().empty_cache()
             self._send(kind, answer)
             del task, parts, answer
         shutdown()
@@ -145,8 +146,7 @@ def _connect(invitation: dict[str, Any] | None, rank: int) -> Channel:
 def _card_works() -> bool:
     """After a device-side assertion or an illegal access, every further call in this process would fail."""
     with suppress(RuntimeError):
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        platform().synchronize()
         return True
     return False
 

@@ -1,6 +1,7 @@
 """What has been turned on for a pipeline. It is kept with the pipeline, because its models may be shared."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -32,6 +33,10 @@ class Feature(Listener):
 
     def apply(self, pipe: DiffusionPipeline) -> None:
         """Check everything, and then patch. It runs again before each call, because models may have been replaced."""
+
+    def around_call(self, pipe: DiffusionPipeline) -> AbstractContextManager[object]:
+        """Around all of a call on this rank, from before `apply`."""
+        return nullcontext()
 
     def begin_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> None:
         """All ranks come here once they have agreed on the call, and every feature is applied."""

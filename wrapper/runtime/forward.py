@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import tree_map_only
+from ..devices.current import platform
 from ..distributed.layout import History, Layout
 from ..distributed.mesh import ALONE, Mesh
 from ..distributed.segments import Segment
@@ -92,8 +93,7 @@ class Forward:
     @torch.no_grad()
     def run_aside(self) -> Any:
         """For a spare: run it with no listener, and leave the random state as it was."""
-        cards = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        with torch.random.fork_rng(cards), ExitStack() as hooks:
+        with platform().forked_random_state(), ExitStack() as hooks:
             self.attach(hooks)
             args, kwargs = unbind(self.arguments, self.positional)
             return planned_forward_of(self.model).__wrapped__(*args, **kwargs)

@@ -14,7 +14,6 @@ from ..attention.present import present
 from ..compat import (
     diffusers_hooks,
     function_modes,
-    has_cuda_graphs,
     has_dispatch_modes,
     is_compiled_in_place,
     tree_leaves,
@@ -22,6 +21,7 @@ from ..compat import (
 )
 from ..costs import pace
 from ..degrees import Workload
+from ..devices.current import replays_graphs
 from ..distributed.lanes import Lanes
 from ..distributed.layout import Layout
 from ..distributed.mesh import Grid
@@ -107,7 +107,7 @@ def _may_have_lanes(forward: Forward) -> bool:
         "its weights are sharded": forward.weights is not None and forward.weights.is_sharded,
         "diffusers or accelerate has hooks in it": binding.has_library_hooks or diffusers_hooks(forward.model),
         "it is compiled as a whole": forward.is_traced,
-        "its blocks are CUDA graphs": any(map(has_cuda_graphs, binding.blocks[:1])),
+        "its blocks are replayed graphs": any(map(replays_graphs, binding.blocks[:1])),
         "one of torch's modes is active": function_modes() or has_dispatch_modes(),
     }
     for reason, holds in obstacles.items():

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fastapi import Request as HttpRequest
 from PIL import Image
 
+from ..devices.out_of_memory import is_out_of_memory
 from ..engine.config import EngineConfig
 from ..engine.request import NUMBERS, Request
 from ..engine.starting import start_engine
-from ..errors import RankError, StateError, is_out_of_memory
+from ..errors import RankError, StateError
 from ..inputs.files import Upload
 from ..results.result import Result, encode
 from ..results.stages import Stages

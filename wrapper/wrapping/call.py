@@ -15,6 +15,7 @@ from ..consistency.foreign_results import ForeignResultsCheck
 from ..consistency.loop import LoopCheck
 from ..consistency.proof import PlanProof
 from ..consistency.start import ModelsCheck, OnAnyRank, compare_pipeline_call
+from ..devices.current import platform
 from ..distributed.agreement import random_state, set_random_state, share_random_state
 from ..distributed.mesh import ALONE, Mesh, current_mesh
 from ..errors import UnsupportedError
@@ -27,7 +28,7 @@ from ..runtime.foreign.sites import ForeignSites
 from ..runtime.generation import Generation, current_generation
 from ..runtime.lanes import LaneChoice
 from .choosing_guidance import guidance_for
-from .offload import freeing_the_card_on_error
+from .offload import check_device, freeing_the_card_on_error
 from .parallel_model import ParallelModel
 from .proxies import CallbackProxy
 from .repeating import noting_call, repeating
@@ -42,12 +43,16 @@ def call_pipeline(pipe: DiffusionPipeline, loop: type, args: tuple[Any, ...], kw
         set_random_state(states, generators)  # A call that is repeated draws the same noise.
         return _call_once(pipe, loop, args, kwargs)
 
-    return repeating(attempt)
+    with platform().selected():
+        return repeating(attempt)
 
 
 def _call_once(pipe: DiffusionPipeline, loop: type, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     mesh = mesh_of(pipe)
-    with noting_call(list(setup_of(pipe).features.values()), mesh), mesh.collective_call():
+    features = list(setup_of(pipe).features.values())
+    with noting_call(features, mesh), mesh.collective_call(), ExitStack() as contexts:
+        for feature in features:
+            contexts.enter_context(feature.around_call(pipe))
         call = inspect.signature(loop.__call__).bind(pipe, *args, **kwargs)
         call.apply_defaults()
         generation = _begin(pipe, loop, adapter.named_arguments(call), mesh)
@@ -92,6 +97,7 @@ def _begin(pipe: DiffusionPipeline, loop: type, arguments: Arguments, mesh: Mesh
     mesh.connect()
     for feature in features:
         feature.begin_call(pipe, arguments, mesh)
+    check_device(pipe, mesh)
     plans = plans_of(pipe)
     guidance = guidance_for(pipe, loop, plans, arguments, mesh, ranks.learning)
     checks: list[Listener] = []

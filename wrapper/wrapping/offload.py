@@ -8,8 +8,10 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ..compat import execution_device, offload_again, offload_device
-from ..distributed.cards import own_device
+from ..devices.current import own_device
+from ..distributed.mesh import Mesh
 from ..errors import UsageError
+from ..runtime.adapter import stepping_models_of
 from ..runtime.hooks import Call
 
 OFFLOAD_METHODS = ("enable_model_cpu_offload", "enable_sequential_cpu_offload")
@@ -36,6 +38,14 @@ def move_offloading(pipe: DiffusionPipeline) -> None:
     if offload_device(pipe) != used:
         raise UsageError(f"The pipeline runs on {used}, but this rank's card is {own}. Use the World's `device`.")
     offload_again(pipe, own)
+
+
+def check_device(pipe: DiffusionPipeline, mesh: Mesh) -> None:
+    """Before a call spends minutes on the CPU, only to find that it cannot send."""
+    weights = [next(model.parameters()) for model in stepping_models_of(pipe)]
+    if any(weight.device != own_device() for weight in weights):  # The pipeline's own answer searches all layers.
+        used = torch.device(execution_device(pipe))
+        mesh.check_device(own_device() if used == torch.device(own_device().type) else used, "The pipeline")
 
 
 @contextmanager

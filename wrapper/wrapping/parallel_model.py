@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import dynamo_callback
+from ..compat import dynamo_callback, is_offloaded, tree_leaves
 from ..consistency.foreign_results import ForeignResultsCheck
 from ..consistency.proof import PlanProof
 from ..consistency.start import compare_direct_call
+from ..devices.current import own_device
 from ..distributed.mesh import ALONE, current_mesh
 from ..plans.language import Arguments
 from ..plans.paths import bind, unbind
@@ -93,6 +94,9 @@ class ParallelModel(PlannedForward):
         if mesh.cpu_group is not None:
             # Ranks that only share weights may have inputs of their own.
             compare_direct_call(self.model, {} if self.plan is None else arguments, mesh)
+            inputs = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+            if inputs and all(tensor.device != own_device() for tensor in inputs) and not is_offloaded(self.model):
+                mesh.check_device(inputs[0].device, f"The input of {type(self.model).__name__}")
             results = ForeignResultsCheck()
             foreign = ForeignSites(mesh, generation.plans, generation.guidance, results.note)
             generation.listeners = [foreign, results, PlanProof(), LaneChoice()]

@@ -7,11 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-
+from ..devices.current import platform
+from ..devices.out_of_memory import is_out_of_memory
 from ..distributed.mesh import ALONE, Mesh
 from ..distributed.world import can_restart, restart
-from ..errors import is_out_of_memory, says_out_of_memory
 from ..reports import note_fallback
 from ..runtime.features import Feature
 
@@ -41,7 +40,7 @@ def repeating(run: Callable[[], _Result]) -> _Result:
                 if not (_all_ranks_ran_out(error, attempt.mesh) and any(item.make_room() for item in attempt.features)):
                     raise
         gc.collect()  # The error's frames held tensors.
-        torch.cuda.empty_cache()
+        platform().empty_cache()
         if attempt.mesh.monitor is not None and attempt.mesh.monitor.fault:
             restart()
         note_fallback("A call ran out of memory, so the ranks keep less on their cards and make it again.")
@@ -69,6 +68,4 @@ def _all_ranks_ran_out(error: Exception, mesh: Mesh) -> bool:
     """Or one did, and the others were stopped for it. Every rank comes to the same answer."""
     if mesh.monitor is None:
         return is_out_of_memory(error)
-    if mesh.monitor.fault:
-        return says_out_of_memory(mesh.monitor.fault) and can_restart()
-    return bool(mesh.monitor.errors) and all(map(says_out_of_memory, mesh.monitor.errors))
+    return mesh.monitor.ran_out_of_memory and (not mesh.monitor.fault or can_restart())

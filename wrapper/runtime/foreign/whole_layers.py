@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ...attention.present import present
 from ...compat import COMPILED_CALL, call_with_hooks, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from ...distributed.cards import own_device
+from ...devices.current import own_device
 from ...distributed.layout import Layout
 from ...errors import UnsupportedError
 from ...plans.foreign_code import ForeignCode

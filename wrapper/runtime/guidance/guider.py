@@ -13,7 +13,7 @@ from diffusers.modular_pipelines import BlockState
 from torch import Tensor, nn
 
 from ...compat import branch_name
-from ...distributed.cards import own_device
+from ...devices.current import own_device
 from ...distributed.mesh import Mesh
 from ...plans.language import Arguments, Plan
 from .base import Assignment, Guidance

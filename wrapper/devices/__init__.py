@@ -1,0 +1,1 @@
+"""All that differs by device. No other part of the package names CUDA or NCCL."""
