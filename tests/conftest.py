@@ -31,15 +31,13 @@ os.environ.update(
 
 # The variables of a process that is to have cards: this machine's, or else simulated ones, or else none.
 _REAL_CARDS = torch.cuda.device_count()
-_SHOWING_CARDS = {
-    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_REAL_CARDS))))
-}
+_VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(_REAL_CARDS))))
 _IS_SIMULATED = not _REAL_CARDS and card.can_simulate()
 
 
 def _with_cards(count):
     if _REAL_CARDS:
-        return _SHOWING_CARDS | forks.COLD  # CUDA does not survive a fork.
+        return {"CUDA_VISIBLE_DEVICES": _VISIBLE, **forks.COLD}  # CUDA does not survive a fork.
     return card.environment(count=count) if _IS_SIMULATED else {}
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -22,7 +23,7 @@ LAYERS = [
     "inputs",
     "results",
     "engine",
-    "server client",
+    "server client doctor",
     "cli",
 ]
 HEIGHTS = {part: height for height, line in enumerate(LAYERS) for part in line.split()}
@@ -67,3 +68,16 @@ def test_no_file_imports_itself_by_way_of_others():
             needs[".".join(file.relative_to(PACKAGE).with_suffix("").parts)].add(name)
     order = list(graphlib.TopologicalSorter(needs).static_order())
     assert order.index("runtime.forward") < order.index("runtime.generation")
+
+
+def test_only_the_device_layer_names_cuda():
+    """Comments and docstrings may give it as a reason."""
+    found = []
+    for file in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("devices/*.py")):
+        tree = ast.parse(file.read_text())
+        docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        for node in set(ast.walk(tree)) - docstrings:
+            word = getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "value", None)
+            if isinstance(word, str) and re.search(r"cuda|nccl|^cudnn$|^accelerator$", word, re.IGNORECASE):
+                found.append((file.name, word))
+    assert found == [("xdit.py", "cudnn")]  # xDiT's name for one of diffusers' backends

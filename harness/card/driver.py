@@ -160,4 +160,9 @@ _BINDINGS = {
     "_cuda_setMemoryFraction": lambda fraction, index: _extension.set_memory_fraction(fraction, index),
     "_cuda_getMemoryFraction": lambda index: _extension.memory_fraction(index),
     "_cuda_clearCublasWorkspaces": lambda: None,
+    "_nccl_version": lambda: 2 << 32 | 28 << 16,
+    "_nccl_version_suffix": bytes,
+    # The compiler imports these with its code for CUDA graphs, which cannot run here.
+    "_cuda_CUDAAllocator_AllocatorState": object,
+    "_set_cached_tensors_enabled": lambda _: None,
 }

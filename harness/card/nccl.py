@@ -21,6 +21,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 def install():
     distributed_c10d._NCCL_AVAILABLE = True
     distributed_c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
+    distributed_c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     dist.ProcessGroup.abort = _abort
 
 

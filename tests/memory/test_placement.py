@@ -15,7 +15,7 @@ from harness import ranks as rank_process
 from harness.tensors import distance
 from tests.layouts import some_of
 from tests.memory import placed
-from tests.memory.placed import KINDS, ComputingOnlyOnTheCard, build, kind_of, only_weights_count
+from tests.memory.placed import KINDS, build, kind_of, only_weights_count
 from tests.parity import TOLERANCE, call, error_of, outcome, result_of
 from tests.runtime.test_changes import _lora_weights
 from wrapper.distributed.mesh import current_mesh
@@ -74,8 +74,7 @@ def _in_each_placement(name, folder, kinds):
             held.append(size_in(slot for slot in slots if is_on_card(slot.weight, rank_process.world.device)))
 
         handles = [model.register_forward_hook(weigh) for model in (*models_of(pipe).values(), pipe.vae.decoder)]
-        with ComputingOnlyOnTheCard(pipe):
-            result = outcome(call(name, pipe, **PIXELS), stock_call(name))
+        result = outcome(call(name, pipe, **PIXELS), stock_call(name))
         results[kind_of(pipe)] = result, max(held) / (placing.limit * (1 - RESERVE))
         for handle in handles:
             handle.remove()

@@ -18,6 +18,7 @@ COMMANDS = {
     "verify": "run on one rank and in parallel, and compare",
     "plan": "list the possible layouts, from the model's configuration alone",
     "serve": "answer OpenAI's API for images and videos, with the other flags as defaults",
+    "doctor": "check this machine with a tiny model, in about a minute; it takes only --nproc_per_node",
 }
 SWEPT = (*NUMBERS, "seed")  # Several values of these give a result for each combination.
 
@@ -32,7 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
     commands = "\n".join(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items())
     parser = _Parser(
         prog="dit-wrapper",
-        usage="dit-wrapper [generate | verify | plan | serve] --model MODEL [--prompt TEXT] [flags]",
+        usage="dit-wrapper [generate | verify | plan | serve] --model MODEL [--prompt TEXT] [flags]\n"
+        "       dit-wrapper doctor",
         description=f"Run a diffusers pipeline on several GPUs, with the result of one.\n\n{commands}",
         epilog="Dashes and underscores are alike in a flag's name.",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -11,7 +11,7 @@ from ..engine.starting import follow, is_follower
 from ..errors import RankTraceback, WrapperError
 from ..processes import import_quietly
 from ..screen import only_our_lines
-from .options import Options, parse
+from .options import Options, parse, ranks_for_doctor
 from .requests import read_requests
 from .stopping import Stopped, stopping_on_signals
 
@@ -24,6 +24,9 @@ def main(words: Sequence[str] | None = None) -> int:
     verbose = "--verbose" in words
     try:
         with only_our_lines(verbose):
+            if words and words[0] == "doctor":
+                ranks = ranks_for_doctor(words[1:])
+                return import_quietly("cli.doctor", verbose).run(ranks)
             return _run(parse(words))
     except Stopped as stop:
         _report("dit-wrapper: Stopped. Finished results are kept, and the same command goes on.\n")

@@ -80,6 +80,14 @@ def parse(words: Sequence[str]) -> Options:
     return Options(command, config, settings, batch, server, each_input, tuple(notices), seeds, sweep, tuple(recorded))
 
 
+def ranks_for_doctor(words: Sequence[str]) -> int | None:
+    parsed = _parsed(words)
+    for name, value in vars(parsed).items():
+        if value is not None and name not in ("nproc_per_node", "verbose"):
+            raise UsageError(f"doctor has a model of its own, and takes no --{name}. For yours, use `verify`.")
+    return parsed.nproc_per_node
+
+
 def check_weights_exist(what: str, source: str) -> None:
     """Loading would find out only after the model has loaded."""
     try:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 from torch import Tensor
 
-from . import nccl
+from . import transport
 from .host import Copies, Mark, Platform
 
 _WITHOUT_HALF_CONV3D = range(90800, 91500)  # cuDNN's releases, whose kernels for it torch avoids
@@ -25,6 +25,11 @@ class Cuda(Platform):
     def name(self) -> str:
         properties = torch.cuda.get_device_properties(self.device)
         return f"{properties.name} ({properties.total_memory / 2**30:.3g} GiB)"
+
+    def libraries(self) -> list[str]:
+        toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        collectives = ".".join(map(str, torch.cuda.nccl.version()))
+        return [toolkit, f"cuDNN {torch.backends.cudnn.version()}", f"NCCL {collectives}"]
 
     def identity(self) -> str:
         return str(torch.cuda.get_device_properties(self.device).uuid)
@@ -104,6 +109,14 @@ class Cuda(Platform):
     def forked_random_state(self) -> AbstractContextManager[object]:
         return torch.random.fork_rng([self.device], device_type="cuda")
 
+    @contextmanager
+    def exact_fp32(self) -> Iterator[None]:
+        before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.allow_tf32 = before
+
     def attend_with_log_sum(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None
     ) -> tuple[Tensor, Tensor]:
@@ -129,10 +142,10 @@ class Cuda(Platform):
         return super().convolution_workspace(maps, weight, output)
 
     def prepare_backend(self) -> None:
-        nccl.prepare()
+        transport.prepare()
 
     def advice_for_transfers(self, error: str) -> str:
-        return nccl.advice_for(error)
+        return transport.advice_for(error)
 
     @functools.cached_property
     def _copy_stream(self) -> torch.cuda.Stream:

@@ -30,6 +30,10 @@ class Platform:
     def name(self) -> str:
         return "CPU"
 
+    def libraries(self) -> list[str]:
+        """Those that run it, with their versions."""
+        return []
+
     def identity(self) -> str:
         """Ranks that give the same text share their device."""
         return str(os.sched_getaffinity(0))
@@ -101,6 +105,10 @@ class Platform:
         return torch.random.fork_rng([])
 
     # Kernels.
+
+    def exact_fp32(self) -> AbstractContextManager[object]:
+        """While this lasts, no kernel rounds fp32 to fewer bits."""
+        return nullcontext()
 
     def attend_with_log_sum(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None

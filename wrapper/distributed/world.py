@@ -18,7 +18,7 @@ from ..costs import Exchange, Hardware
 from ..degrees import Degrees, Workload, check_settings, check_shares, why_idle
 from ..devices.current import claim_device, platform
 from ..devices.host import Platform
-from ..devices.nccl import ON_LOOPBACK
+from ..devices.transport import ON_LOOPBACK
 from ..devices.unusable import why_no_card
 from ..errors import StateError, UsageError
 from ..processes import is_on_one_machine

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
+from statistics import median_high
 from typing import Literal, NamedTuple
 
 from ..errors import UsageError
@@ -93,6 +94,13 @@ def choose(models: Mapping[str, ModelSize], machine: Machine) -> Placement:
 
 def least_peak(models: Mapping[str, ModelSize], machine: Machine) -> int:
     return ceil(min(each.peak for each in _candidates(models, machine._replace(shard_ranks=1), 0)) / (1 - RESERVE))
+
+
+def limit_giving(kind: Kind, models: Mapping[str, ModelSize], machine: Machine) -> float:
+    """One in the middle of those under which `choose` takes this kind. For trying each on a small model."""
+    least, most = least_peak(models, machine) + 1, choose(models, machine._replace(limit=1e18)).peak + 1
+    limits = [least + (most - least) * step / 200 for step in range(201)]
+    return median_high(limit for limit in limits if choose(models, machine._replace(limit=limit)).kind == kind)
 
 
 def largest_load(shares: Sequence[int], rooms: Sequence[float], halves: int) -> float:

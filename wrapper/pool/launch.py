@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..devices.nccl import ON_LOOPBACK
+from ..devices.transport import ON_LOOPBACK
 from ..processes import PARENT_VARIABLE, threads_for_each
 
 INVITATION_VARIABLE = "DIT_WRAPPER_POOL"  # JSON: the pool's address, and the key that it asks for

@@ -1,0 +1,1 @@
+"""`dit-wrapper doctor`: checking a machine, with no download."""
