@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import types
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -163,6 +164,8 @@ def _become(request, received, ready):
     os.chdir(request.folder)
     os.environ.clear()
     os.environ.update(request.variables)
+    if os.environ.get("PYTHONWARNINGS") == "ignore":
+        warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for stop in request.ignored_signals:
         signal.signal(stop, signal.SIG_IGN)

@@ -98,7 +98,7 @@ def insist_on(exchange, shares):
 class Ranks:
     def __init__(self, variables=None, longest_job_seconds=600):
         """The processes start with these `variables`, such as those that give them simulated cards."""
-        self.variables, self.longest_job_seconds = variables or {}, longest_job_seconds
+        self.variables, self.longest_job_seconds = os.environ | (variables or {}), longest_job_seconds
         self.context = multiprocessing.get_context("spawn")
         self.references = tempfile.TemporaryDirectory()
         self.workers = []
@@ -119,7 +119,7 @@ class Ranks:
             if rank == len(self.workers) or not self.workers[rank][0].is_alive():
                 ours, theirs = self.context.Pipe()
                 process = self.context.Process(target=_serve, args=(theirs, rank, self.references.name), daemon=True)
-                with patch.dict(os.environ, self.variables):
+                with patch.dict(os.environ, self.variables, clear=True):
                     process.start()
                 theirs.close()
                 self.workers[rank : rank + 1] = [(process, ours)]

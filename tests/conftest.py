@@ -70,14 +70,14 @@ def pytest_collection_finish():
     atexit.register(gc.unfreeze)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)  # before any test has changed the variables
 def cpu_ranks():
     ranks = Ranks(longest_job_seconds=240)
     yield ranks
     ranks.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def card_ranks():
     ranks = Ranks(_with_cards(8), longest_job_seconds=240)
     yield ranks

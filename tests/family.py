@@ -50,6 +50,13 @@ class FamilyTests:
         assert_exact(self.parity(ranks, layout, calls), layout, self.slack)
         assert_exact(self.parity(ranks, layout, calls[1:2], exchanges=[other]), layout, self.slack)
 
+    @pytest.mark.cards
+    @pytest.mark.parametrize("layout", ["C2xU2", "R2"])
+    def test_on_cards(self, ranks, layout):
+        calls = [self.batch, {**self.unguided, "grid": (4, 4), "output_type": "pt"}]
+        assert_exact(self.parity(ranks, layout, calls, exchanges=SCHEDULES), layout, self.slack)
+        assert_exact(self.parity(ranks, layout, calls[1:], exchanges=["lanes"]))
+
     @pytest.mark.parametrize("layout", LAYOUTS)
     def test_batch_of_padded_prompts(self, ranks, layout):
         assert_exact(

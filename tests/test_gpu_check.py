@@ -4,14 +4,12 @@ import re
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from benchmarks import gpu_check, speed
 
 
 def test_with_no_gpu_it_says_so_and_fails():
     with (
-        patch.object(torch.cuda, "is_available", return_value=False),
         patch("sys.argv", ["gpu_check"]),
         pytest.raises(SystemExit, match="No GPU"),
     ):

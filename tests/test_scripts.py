@@ -17,6 +17,7 @@ import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import wrapper
+from harness import forks
 from harness.server import Server
 from tests.tiny import CASES, FAMILIES
 
@@ -83,7 +84,7 @@ def test_installed_outside_the_checkout(source, every_way, tmp_path):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "htmlcov")
     shutil.copytree(ROOT, copy, ignore=ignored)
     # Coverage has to stay off: it would report the installed copy as a second, untested package.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("COVERAGE")}
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("COVERAGE")} | forks.COLD
 
     def run(*command, cwd=tmp_path, **variables):
         done = subprocess.run(
@@ -141,5 +142,7 @@ def test_importing_the_package_imports_nothing_heavy():
     code = "import sys, wrapper; assert not {'torch', 'diffusers', 'xfuser'} & set(sys.modules); wrapper.nothing"
     assert (
         "has no attribute 'nothing'"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+        in subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | forks.COLD, capture_output=True, text=True
+        ).stderr
     )

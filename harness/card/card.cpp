@@ -129,7 +129,7 @@ TORCH_LIBRARY(simulated_card, library) {
   });
   library.def("counts", &read_counts);
   library.def("contexts", [] { return listed<int64_t>(contexts); });
-  library.def("connections", [] { return listed<std::string>(connections); });
+  library.def("take_connections", [] { return listed<std::string>(std::exchange(connections, {})); });
   library.def("default_generator", [](int64_t index) { return default_generator(index); });
   library.def("set_memory_fraction", [](double fraction, int64_t index) { usages[checked(index)].fraction = fraction; });
   library.def("memory_fraction", [](int64_t index) { return usages[checked(index)].fraction; });

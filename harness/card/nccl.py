@@ -25,10 +25,10 @@ def install():
     dist.ProcessGroup.abort = _abort
 
 
-def connections():
-    """Each group's name and way of sending, "pairs" or "ring", that this process has used. Each has buffers of its own,
-    which lie in /dev/shm where the cards have no peer access."""
-    return {tuple(connection.split()) for connection in _extension.connections()}
+def take_connections():
+    """Each group's name and way of sending, "pairs" or "ring", that this process has used since it last asked. Each has
+    buffers of its own, which lie in /dev/shm where the cards have no peer access."""
+    return {tuple(connection.split()) for connection in _extension.take_connections()}
 
 
 def _abort(group):

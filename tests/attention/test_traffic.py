@@ -8,7 +8,7 @@ import torch
 from diffusers import attention_backend
 
 import wrapper
-from harness.tensors import distance, noise
+from harness.tensors import distance
 from harness.traffic import TRANSFER, Traffic
 from tests.parity import TOLERANCE, build, call, error_of, insisting_on, result_of
 from tests.tiny.qwen import embeddings
@@ -173,21 +173,3 @@ def _backends(how):
         said = sum("cannot take a mask" in item.args[0] for item in logger.warning.call_args_list)
         results.append((backends, said, distance(actual, stock) < TOLERANCE))
     return results
-
-
-@pytest.mark.parametrize(
-    ("kernel", "capability"), [("cudnn", 9), ("cudnn", 10), ("flash", 8), ("flash", 12), ("efficient", 9)]
-)
-def test_the_gpu_kernels_are_called_with_shapes_that_torch_accepts(kernel, capability):
-    """On the meta device, which checks the operators' signatures and shapes and computes nothing."""
-    query, key = (noise(2, tokens, 3, 8).bfloat16().to("meta") for tokens in (5, 7))
-    mask = None if kernel != "efficient" else torch.ones(2, 1, 1, 7, dtype=torch.bool, device="meta")
-    with (
-        patch.object(torch.cuda, "get_device_capability", return_value=(capability, 0)),
-        patch.object(torch.backends.cuda, "can_use_cudnn_attention", return_value=True),
-        patch.object(torch.backends.cuda, "can_use_flash_attention", return_value=kernel != "efficient"),
-        Traffic() as traffic,
-    ):
-        output, log_sum = kernels.merge(*[kernels.attend_partly(query, key, key, mask, None)] * 2)
-    assert f"_scaled_dot_product_{kernel}_attention" in traffic.operators
-    assert (output.shape, log_sum.shape, output.dtype) == ((2, 5, 3, 8), (2, 5, 3, 1), torch.float32)

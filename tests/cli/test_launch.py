@@ -12,6 +12,7 @@ import PIL.Image
 import psutil
 import pytest
 
+from harness import forks
 from harness.ranks import free_port
 from tests.cli.test_commands import assert_same, generate, saved  # noqa: F401
 
@@ -22,11 +23,11 @@ COMMAND = Path(sys.executable).with_name("dit-wrapper")
 def start():
     started = []
 
-    def start_command(*words):
+    def start_command(*words, variables=()):
         # With no interface named, as a user has it.
         environment = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
         options = {
-            "env": environment,
+            "env": environment | dict(variables),
             "stdout": subprocess.PIPE,
             "stderr": subprocess.STDOUT,
             "text": True,
@@ -62,13 +63,13 @@ def test_stopping_ends_every_rank_and_keeps_what_is_finished(saved, start, stop,
     process = start(*saved("flux"), "--prompt", *range(5000), "--ulysses_degree", 2, "--output_directory", tmp_path)
     while process.poll() is None and len(list(tmp_path.glob("0*"))) < 2:
         time.sleep(0.1)
-    children = psutil.Process(process.pid).children(recursive=True)
+    children = sorted(forks.children_of(process.pid), key=lambda child: child.pid)
     listening = [item for each in (process, *children) for item in psutil.Process(each.pid).net_connections()]
     assert {item.laddr.ip for item in listening if item.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     if stop == "a killed rank":
         children[-1].kill()
     elif stop == "a frozen rank":
-        next(child for child in children if child.environ()["RANK"] == "1").suspend()
+        children[-1].suspend()
     else:
         os.killpg(process.pid, signal.SIGINT if stop == "Ctrl-C" else signal.SIGTERM)
     screen = process.communicate(timeout=25)[0]
@@ -80,7 +81,9 @@ def test_stopping_ends_every_rank_and_keeps_what_is_finished(saved, start, stop,
 
 
 def test_killing_the_command_ends_ranks_that_are_still_importing(saved, start, tmp_path):
-    process = start(*saved("flux"), "--prompt", "a", "--ulysses_degree", 2, "--output_directory", tmp_path)
+    process = start(
+        *saved("flux"), "--prompt", "a", "--ulysses_degree", 2, "--output_directory", tmp_path, variables=forks.COLD
+    )
     while len(children := psutil.Process(process.pid).children()) < 2:
         time.sleep(0.05)
     process.kill()

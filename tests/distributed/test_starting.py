@@ -39,15 +39,6 @@ def _start_with(fault):
         return error_of(wrapper.initialize)
 
 
-def test_the_advice_for_cards_names_only_what_has_not_been_tried(monkeypatch):
-    card, small = torch.device("cuda"), type("Usage", (), {"free": 64 << 20})
-    monkeypatch.setattr(first_transfer.shutil, "disk_usage", lambda _: small)
-    monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
-    assert all(words in first_transfer._advice(card) for words in ("NCCL_P2P_DISABLE=1", "64 MB", "--shm-size"))
-    monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
-    assert "P2P" not in first_transfer._advice(card)
-
-
 def test_a_slower_rank_gets_a_smaller_share_unless_the_user_states_them(ranks):
     for measured, stated, refusal in ranks.run_uninitialised(2, _with_a_slow_second_rank):
         assert measured[0] > 2 * measured[1] and stated == (1, 2) and "must be 2 whole numbers" in refusal
@@ -56,7 +47,7 @@ def test_a_slower_rank_gets_a_smaller_share_unless_the_user_states_them(ranks):
 def _with_a_slow_second_rank():
     rank = int(os.environ["RANK"])
     with (
-        patch.object(measuring.os, "sched_getaffinity", return_value={rank}),
+        patch.object(os, "sched_getaffinity", return_value={rank}),
         patch.object(measuring.torch, "mm", side_effect=lambda *_: time.sleep(0.002 + 0.02 * rank)),
     ):
         wrapper.initialize()

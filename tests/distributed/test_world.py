@@ -4,7 +4,6 @@ import atexit
 import gc
 import os
 import sys
-from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import psutil
@@ -17,8 +16,7 @@ from harness import ranks as rank_process
 from tests.parity import assert_exact, build, call, error_of, outcome, result_of
 from tests.tiny import CASES
 from wrapper.compat import collectives_started, process_group_named
-from wrapper.degrees import Degrees
-from wrapper.distributed import cards, groups, world
+from wrapper.distributed import groups, world
 from wrapper.distributed.collectives import Group
 from wrapper.distributed.mesh import current_mesh
 
@@ -200,54 +198,39 @@ def _first_collectives():
     return counts
 
 
-@pytest.mark.parametrize("layout", ["U2"])
-def test_nccl_is_told_to_wait_longer_than_we_do(ranks, layout):
-    assert ranks.run(layout, _nccl_timeouts) == [({360}, 300)] * 2
+@pytest.mark.cards
+def test_nccl_is_told_to_wait_longer_than_we_do(ranks):
+    assert ranks.run_uninitialised(2, _timeouts) == [({("gloo", 300), ("nccl", 360)}, 300)] * 2
 
 
-def _nccl_timeouts():
-    with patch.object(dist, "get_backend", return_value="nccl"), patch.object(dist.ProcessGroup, "set_timeout") as told:
-        world._set_timeouts(current_mesh(), 300)
-    return {item.args[0].total_seconds() for item in told.call_args_list}, current_mesh().monitor.timeout
+def _timeouts():
+    told = set()
+    with patch.object(dist.ProcessGroup, "set_timeout", lambda group, time: told.add((group.name(), time.seconds))):
+        wrapper.initialize(timeout=300)
+    return told, current_mesh().monitor.timeout
 
 
-def test_on_cards_graphs_are_freed_and_finished_before_the_groups_are_destroyed(ranks):
-    assert ranks.run_uninitialised(1, _order_of_shutdown) == [["reset", "collect", "synchronize", "destroy"]]
+@pytest.mark.cards
+@pytest.mark.parametrize(("has_graphs", "first"), [(True, ["reset", "collect"]), (False, [])])
+def test_graphs_are_freed_and_the_card_has_finished_before_the_groups_are_destroyed(ranks, has_graphs, first):
+    assert ranks.run_uninitialised(1, _order_of_shutdown, has_graphs) == [[*first, "synchronize", "destroy"]]
 
 
-def _order_of_shutdown():
+def _order_of_shutdown(has_graphs):
     wrapper.initialize()
     steps = Mock()
     steps.destroy.side_effect = dist.destroy_process_group
     with (
-        patch.multiple(torch.cuda, is_initialized=lambda: True, synchronize=steps.synchronize),
+        patch.dict(sys.modules, {"torch._inductor.cudagraph_trees": None}),
+        patch.object(torch.accelerator, "synchronize", steps.synchronize),
         patch.object(torch.compiler, "reset", steps.reset),
         patch.object(gc, "collect", steps.collect),
         patch.object(dist, "destroy_process_group", steps.destroy),
     ):
+        if not has_graphs:
+            del sys.modules["torch._inductor.cudagraph_trees"]
         wrapper.shutdown()
     return list(dict.fromkeys(name for name, *_ in steps.mock_calls))
-
-
-def test_cards_that_the_driver_cannot_run_are_not_passed_over():
-    with patch.multiple(torch.cuda, device_count=lambda: 2, is_available=lambda: False):
-        assert "driver is too old" in error_of(cards.claim_device)
-
-
-@pytest.mark.parametrize("other", ["GPU-a", "GPU-b"])
-def test_ranks_may_each_see_one_card_but_may_not_share_it(monkeypatch, other):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")  # As under torchrun's --virtual-local-rank.
-    monkeypatch.setenv("LOCAL_RANK", "0")
-    store = dist.HashStore()
-    store.set("card/1", other)
-    one_card = {"device_count": lambda: 1, "is_available": lambda: True, "set_device": Mock()}
-    with patch.multiple(torch.cuda, **one_card, get_device_properties=lambda _: SimpleNamespace(uuid="GPU-a")):
-        device = cards.claim_device()
-        assert device == torch.device("cuda", 0)
-        if other == "GPU-a":
-            assert "2 ranks were started on only 1 GPUs" in error_of(cards.refuse_shared_cards, device, store, 0, 2)
-        else:
-            cards.refuse_shared_cards(device, store, 0, 2)
 
 
 @pytest.mark.parametrize("has_failed", [False, True])
@@ -266,45 +249,39 @@ def _at_exit(has_failed):
     return was_initialised, dist.is_initialized()
 
 
+@pytest.mark.cards
 def test_an_exit_with_any_status_aborts_the_groups_on_cards_and_waits_for_nobody(ranks):
-    for aborted, own_groups in ranks.run_uninitialised(2, _exit_on_cards):
-        assert aborted == own_groups > 0
+    for aborted, on_cards in ranks.run_uninitialised(2, _exit_on_cards):
+        assert aborted == on_cards != set()
 
 
 def _exit_on_cards():
     wrapper.initialize()
-    own_groups = len(groups.all_groups())
-    dist.barrier()
-    with patch.object(dist, "get_backend", return_value="nccl"), patch.object(dist.ProcessGroup, "abort") as abort:
+    on_cards = {group.group_name for group in groups.all_groups() if group.name() == "nccl"}
+    current_mesh().barrier()
+    aborted, abort = set(), dist.ProcessGroup.abort
+    with patch.object(dist.ProcessGroup, "abort", lambda group: (aborted.add(group.group_name), abort(group))):
         world._shutdown_at_exit()  # After `sys.exit(1)`, Python leaves no trace of it.
-    return len(abort.call_args_list), own_groups
+    return aborted, on_cards
 
 
-@pytest.mark.parametrize(
-    ("degrees", "expected"), [(Degrees(4), 4), (Degrees(2, 2), 5), (Degrees(1, 1, 2, 2), 5), (Degrees(1, 2, 2), 5)]
-)
-def test_only_the_groups_that_carry_tensors_are_nccls(ranks, degrees, expected):
-    assert ranks.run_uninitialised(4, _communicators, degrees) == [(expected, True)] * 4
+@pytest.mark.simulated
+@pytest.mark.parametrize(("layout", "expected"), [("U2", 1), ("R2", 1), ("C2", 1), ("U2xR2", 3), ("C2xU2", 3)])
+def test_the_same_ranks_share_one_communicator_and_it_connects_at_the_start(ranks, layout, expected):
+    for at_the_start, later in ranks.run_uninitialised(rank_process.world_size(layout), _connections, layout):
+        assert [way for _, way in at_the_start] == ["pairs"] * expected and not later
 
 
-def _communicators(degrees):
-    """gloo stands in for NCCL, which is also the default group's."""
-    stock, on_cards = dist.new_group, []
+def _connections(layout):
+    from harness.card import nccl
 
-    def new_group(ranks, backend="nccl"):
-        group = stock(ranks, backend="gloo")
-        on_cards.extend([group] * (backend == "nccl" and dist.get_rank() in ranks))
-        return group
-
-    dist.init_process_group("gloo")
-    with patch.object(dist, "new_group", new_group):
-        groups.create_xfusers_world(0)
-        groups.create_xfusers_groups(degrees, "nccl")
-    mesh = current_mesh()
-    used = (mesh.replica_grid.ranks, mesh.branch.ranks, mesh.branch.ulysses, mesh.branch.ring, mesh.cfg)
-    names = {group.name for group in (*used, Group.of(mesh.device_group)) if group.size > 1}
-    mesh.connect()
-    return 1 + len(on_cards), names <= {group.group_name for group in on_cards}
+    nccl.take_connections()
+    rank_process.world = wrapper.initialize(**rank_process.degrees(layout))
+    at_the_start = nccl.take_connections()
+    pipe = wrapper.shard_weights(wrapper.parallelize_vae(wrapper.parallelize(build("flux"))))
+    result_of("flux", pipe, output_type="pt", num_inference_steps=1)
+    wrapper.restore(pipe)
+    return at_the_start, nccl.take_connections() - at_the_start
 
 
 @pytest.mark.parametrize(

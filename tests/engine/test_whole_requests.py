@@ -131,7 +131,7 @@ def test_the_vae_is_divided_unasked_where_that_is_faster(ranks, saved, tmp_path)
 def _cuts_of_the_vae(pays, *words):
     with (
         patch.object(vae, "dividing_a_vae_pays", return_value=pays),
-        patch.object(vae, "Patchify", wraps=vae.Patchify) as cut,
+        patch.object(vae, "BandExchange", wraps=vae.BandExchange) as cut,
     ):
         assert command(*words)[0] == 0
     return cut.call_count

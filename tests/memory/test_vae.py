@@ -101,19 +101,8 @@ def _channels_last(vae):
 @pytest.mark.parametrize("layout", ["U2"])
 @pytest.mark.parametrize("name", ["flux", "wan"])
 def test_channels_last(ranks, layout, name):
-    """gloo copies each gathered part by its indices. NCCL may write its bytes, so the parts must be contiguous."""
-    for distances in ranks.run(layout, _with_gathers_of_bytes, name):
+    for distances in ranks.run(layout, _distances, name, [(4,), (7, 2)], _channels_last):
         assert max(distances) < TOLERANCE, distances
-
-
-def _with_gathers_of_bytes(name):
-    stock = torch.distributed.all_gather
-
-    def all_gather(parts, own, group):
-        stock([part.as_strided(own.shape, own.stride()) for part in parts], own, group=group)
-
-    with patch.object(torch.distributed, "all_gather", all_gather):
-        return _distances(name, [(4,), (7, 2)], _channels_last)
 
 
 def _tile_and_slice(vae):

@@ -1,6 +1,7 @@
 """Each file in `wrapper/models`: by the checker, and on real ranks."""
 
 import importlib
+import os
 import pickle
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import wrapper
 from benchmarks import shares
+from harness import forks
 from harness import ranks as rank_process
 from harness.tensors import distance, noise
 from harness.traffic import Traffic
@@ -218,4 +220,7 @@ def test_the_busiest_of_eight_ranks_does_little_more_than_its_share(name):
 @pytest.mark.exhaustive
 def test_a_file_is_imported_only_when_its_model_is_met():
     code = "import sys, wrapper; wrapper.parallelize; print([m for m in sys.modules if 'wrapper.models.' in m])"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "['wrapper.refused']"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | forks.COLD, text=True).strip()
+        == "['wrapper.refused']"
+    )

@@ -1,6 +1,7 @@
 """The pool in a script with no `__main__` guard, and in a Jupyter kernel."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import psutil
 from jupyter_client.manager import start_new_kernel
+
+from harness import forks
 
 SHAPES = str(Path(__file__).parents[2] / "examples/shapes")
 
@@ -39,7 +42,9 @@ pool.apply(lambda pipe: time.sleep(600))
 def test_a_plain_script_deals_calls_and_leaves_no_rank_after_kill_9(tmp_path):
     (tmp_path / "wrapper.py").write_text(SCRIPT)
     command = [sys.executable, "wrapper.py", SHAPES]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as script:
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=os.environ | forks.COLD, stdout=subprocess.PIPE, text=True
+    ) as script:
         try:
             is_ordered, has_the_same_objects = json.loads(script.stdout.readline())
             ranks = psutil.Process(script.pid).children()
@@ -93,7 +98,7 @@ def test_a_notebook_with_its_own_functions_and_an_interrupt(tmp_path):
     try:
         interrupts = []
         replies = [client.execute_interactive(cell, timeout=200, output_hook=interrupt_at_the_bar) for cell in CELLS]
-        ranks = psutil.Process(manager.provisioner.pid).children()
+        ranks = forks.children_of(manager.provisioner.pid)
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
@@ -104,4 +109,4 @@ def test_a_notebook_with_its_own_functions_and_an_interrupt(tmp_path):
 
 def test_both_names_give_the_same_objects():
     code = "import wrapper, dit_wrapper.errors as e, dit_wrapper as d; assert d is wrapper and e is wrapper.errors"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-c", code], env=os.environ | forks.COLD, check=True)

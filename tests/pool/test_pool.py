@@ -24,6 +24,7 @@ import torch
 from safetensors.torch import save_file
 
 import wrapper
+from harness import forks
 from harness import ranks as rank_process
 from harness.server import until
 from harness.tensors import distance, noise
@@ -168,7 +169,9 @@ def test_it_restarts_and_repeats_what_was_applied(pipe, fault):
 
 def test_an_apply_that_fails_leaves_nothing_and_one_that_draws_is_repeated_alike(pipe):
     def shift(pipeline, by):
-        pipeline.transformer.proj_out.bias.data.add_(by)
+        pipeline.transformer.proj_out.bias.data.add_(
+            torch.as_tensor(by, device=pipeline.transformer.proj_out.bias.device)
+        )
 
     noise_added = pipe.apply(lambda pipeline: shift(pipeline, drawn := torch.randn(16)) or drawn)
     with pytest.raises(ZeroDivisionError):
@@ -367,9 +370,12 @@ def test_an_apply_that_cannot_be_repeated_is_named_and_can_be_forgotten(tmp_path
         assert "FluxPipeline" in pool.apply(str)
 
 
-@pytest.mark.exhaustive
-def test_with_no_degrees_the_pool_chooses_its_layout(caplog):
-    with patch("torch.cuda.device_count", return_value=2), wrapper.Pool(SHAPES) as pool:
+def test_with_no_degrees_the_pool_chooses_its_layout(caplog, two_cards):
+    with (
+        patch.dict(os.environ, two_cards),
+        patch("torch.cuda.device_count", return_value=2),
+        wrapper.Pool(SHAPES) as pool,
+    ):
         layout = pool.apply(lambda _: str(wrapper.distributed.mesh.current_mesh().degrees), once=True)
         assert pool("a red circle", height=32, width=32, num_inference_steps=1, max_sequence_length=6).images
     assert layout == ("data 2" if "Each result gets 1 of the 2" in caplog.text else "Ulysses 2")
@@ -399,10 +405,10 @@ def test_mistakes_are_refused_in_the_caller(pipe):
 
 @pytest.mark.exhaustive
 def test_an_error_while_loading_is_raised_and_leaves_no_rank():
-    before = psutil.Process().children()
+    before = forks.children_of(os.getpid())
     with pytest.raises(ZeroDivisionError):
         wrapper.Pool(lambda: 1 / 0, ulysses_degree=2)
-    assert psutil.Process().children() == before
+    assert forks.children_of(os.getpid()) == before
 
 
 def channels(family, host_key=b"key"):

@@ -33,7 +33,8 @@ def stock(prompt="a cat", seed=0, pipe=None, **changes):
 
 def test_health_answers_while_it_loads_and_the_start_is_quiet(server, flux):
     assert server.statuses[0] == "loading" and server.statuses[-1] == "ready"
-    lines = [line for line in server.output().split("\n") if line and "Loading" not in line]
+    lines = [line for line in server.output().split("\n") if line and not line.startswith(("Loading", "Placement"))]
+    assert "Loading" in server.output() and " on 2 x " in server.output()
     assert lines == ["Layout: Ulysses 2", f"Ready at {server.address}/v1"]
     assert [model.id for model in server.client.models.list()] == ["flux", "a", "b"]
     assert server.client.models.retrieve("flux").id == "flux"

@@ -1,7 +1,9 @@
 """On the ranks: the tiny model in one layout, in each of its ways, against the stock pipeline."""
 
 import functools
+import io
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr
 from dataclasses import asdict
 
 import torch
@@ -53,7 +55,7 @@ def try_layout(degrees: Degrees, worker: object) -> list[Finding]:
 def _ways(degrees: Degrees) -> Iterator[tuple[str, torch.dtype, _Setup]]:
     if degrees.replica_ranks > 1:
         for exchange in EXCHANGES if degrees.cfg_degree < degrees.replica_ranks else EXCHANGES[:1]:
-            yield f"{exchange} transfers", torch.float32, functools.partial(_divided, exchange)
+            yield f"the {exchange} exchange", torch.float32, functools.partial(_divided, exchange)
         yield "bf16", torch.bfloat16, functools.partial(_divided, "overlapped")
         yield "the parallel VAE", torch.float32, lambda pipe: parallelize_vae(_divided(None, pipe))
         yield "sharded weights", torch.float32, lambda pipe: shard_weights(parallelize(pipe), text_encoders=True)
@@ -78,7 +80,7 @@ def _placed(kind: Kind, pipe: DiffusionPipeline) -> DiffusionPipeline:
 
 
 def _compared(subject: str, dtype: torch.dtype, set_up: _Setup) -> Finding:
-    with platform().exact_fp32():
+    with platform().exact_fp32(), redirect_stderr(io.StringIO()):  # The lines on each placement are no finding.
         exact = _stock_picture(torch.float32)
         own = _distance(picture_from(set_up(tiny_pipeline(dtype))), exact)
         allowed = max(_FP32_TOLERANCE, _BF16_MARGIN * _distance(_stock_picture(dtype), exact))

@@ -122,7 +122,7 @@ class Placing(Feature):
             return False
         (demand, sizes, machine), peak = self.last, self.placement.peak
         least = least_peak(sizes, machine)
-        if least >= peak:
+        if least + 1 >= min(peak, machine.limit):
             return False
         shortage = self._shortages.setdefault(demand, _Shortage())
         shortage.count += shortage.limit == inf  # One shortage may take several steps down.
