@@ -61,7 +61,7 @@ bench: .venv/bench
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.lanes
 	$(BIN)/python -m benchmarks.unet --link loopback
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.unet --link slow
-	for name in host unequal checks vae caches activations memory loading placement scale shares requests serving sheet fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in host unequal checks vae caches activations memory loading placement streaming scale shares requests serving sheet fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # It sees the packages of $(PYTHON), so that your own torch is the one that is checked, and adds to them only here.
 gpu-check:

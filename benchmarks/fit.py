@@ -1,28 +1,29 @@
-"""Projects the layout and the placement of the main models on common machines, from their real configurations."""
+"""Projects the layout, the placement and the time of the main models, from their real configurations."""
 
-import functools
+import json
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import diffusers
 import torch
 import transformers
 
 from benchmarks import saved
-from wrapper.costs import ASSUMED
-from wrapper.engine.layouts import best_fitting, placement_on
-from wrapper.memory.activations import Demand
+from wrapper.costs import CARDS
+from wrapper.engine.layouts import Layouts, with_quantising
+from wrapper.loading.component import Component
+from wrapper.loading.files import Folder
 from wrapper.memory.blocks import size_in, slots_of
-from wrapper.memory.fitting import unwrapped_parts
-from wrapper.memory.mapped import empty_from
-from wrapper.memory.survey import geometry_of
+from wrapper.memory.survey import geometry_of, unwrapped_parts
+from wrapper.plans.geometry import Demand
 from wrapper.plans.sizes import workload_of
 from wrapper.wrapping.division import plan_of
 
-_PCIE, _NVLINK = ASSUMED["4090, PCIe 4 x16"], ASSUMED["H100, NVLink"]
 # A card of "24 GB" has 24 GiB, of which the driver, NCCL and a screen take about one.
 MACHINES = {
-    f"{count} x {size} GB": (_NVLINK if size == 80 else _PCIE).times(count, (size - 1) * 2**30)
-    for count, size in ((2, 16), (2, 24), (4, 24), (8, 80))
+    f"{count} x {size} GB": CARDS[card].times(count, (size - 1) * 2**30)
+    for count, size, card in ((2, 16, "4090"), (2, 24, "4090"), (4, 24, "4090"), (8, 40, "a100-40"), (8, 80, "h100"))
 }
 
 
@@ -84,10 +85,11 @@ _WAN = {
 }
 _WAN_1B = {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960}
 _PICTURE, _VIDEO = Demand(1024, 1024, text=512), Demand(480, 832, 81, text=512)
-# The components, the call, whether it is guided, and any quantising.
+# The components, the call, whether it is guided, any quantising, and how many results wait.
 MODELS = {
     "FLUX.1-dev": (_FLUX, _PICTURE, False, None),
     "FLUX.2-dev": (_FLUX2, _PICTURE, False, None),
+    "FLUX.2-dev, eight seeds": (_FLUX2, _PICTURE, False, None, 8),
     "FLUX.2 Klein 9B": (
         _FLUX2
         | {
@@ -123,30 +125,49 @@ MODELS = {
 }
 
 
+# Each publisher's usual number of steps.
+STEPS = {"FLUX.1-dev": 28, "FLUX.2-dev": 28, "FLUX.2 Klein 9B": 4, "Z-Image-Turbo": 8, "Wan 2.2": 40}
+
+
 def _empty(name, class_name, config, quantize):
     model_class = getattr(diffusers, class_name, None) or getattr(transformers, class_name)
     dtype = torch.float32 if class_name == "AutoencoderKLWan" else torch.bfloat16
-    return empty_from(model_class, config, dtype, quantize if name.startswith("transformer") else None)
+    quantize = quantize if name.startswith("transformer") else None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return Component(name, class_name, model_class, Folder(folder, "", None), dtype, quantize=quantize).empty
 
 
-def project(components, demand, is_guided, quantize):
+def layouts_for(components, demand, is_guided, quantize, results=1):
     models = {name: _empty(name, *component, quantize) for name, component in components.items()}
-    parts, geometry = unwrapped_parts(models), geometry_of(models)
-    tokens = geometry.tokens(demand.height, demand.width, demand.frames)
-    workload = replace(workload_of(geometry.denoiser, plan_of(geometry.denoiser), tokens), guided=is_guided)
-    cells = {"host": sum(size_in(slots_of(model)) for model in models.values())}
+    denoiser = (geometry := geometry_of(models)).denoiser
+    workload = workload_of(denoiser, plan_of(denoiser), demand.result_tokens(geometry))
+    workload = with_quantising(replace(workload, guided=is_guided, prompts=results), denoiser)
+    return Layouts(workload, demand, unwrapped_parts(models), can_shard=not quantize)
+
+
+def project(name, layouts):
+    steps = next((steps for start, steps in STEPS.items() if name.startswith(start)), 50)
+    cells = {"host": sum(size_in(slots_of(parts.model)) for parts in layouts.parts.values()), "steps": steps}
     for title, hardware in MACHINES.items():
-        placed = functools.partial(placement_on, parts, demand, hardware, can_shard=not quantize)
-        degrees = best_fitting(workload, hardware, placed)
-        placement = placed(degrees, hardware.rooms[0])
-        share = f" {placement.streamed_blocks}/{placement.blocks}" * (placement.kind == "streamed")
-        cells[title] = f"{replace(degrees, data_parallel_degree=1)}: {placement.kind}{share}"
+        choice = layouts.best(hardware, may_batch=True)
+        placement, time = layouts.placement(choice, hardware), layouts.project(choice, hardware, steps)
+        share = f" {placement.streamed_blocks}/{placement.blocks}" if placement.kind == "streamed" else ""
+        degrees = choice.degrees if layouts.workload.prompts > 1 else replace(choice.degrees, data_parallel_degree=1)
+        batches = f", batches of {choice.batch}" if choice.batch > 1 else ""
+        cells[title] = {
+            "placement": f"{degrees}{batches}: {placement.kind}{share}",
+            "bytes": placement.step_bytes,
+            "seconds": time.seconds,
+            "fraction": time.fraction,
+            "offloaded": time.offloaded,
+        }
     return cells
 
 
 def main():
     for name, model in MODELS.items():
-        print(name, cells := project(*model))
+        print(name, cells := project(name, layouts_for(*model)))
         saved.update("fit", {name: cells})
 
 

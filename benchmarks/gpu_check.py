@@ -1,4 +1,4 @@
-"""Runs the tests and a benchmark on this machine's GPUs, and writes a report to paste into an issue.
+"""Runs the tests and a benchmark on this machine's GPUs, which `dit-wrapper doctor` has no room for in the wheel.
 
 A card of 12 GB is enough. Each step runs in processes of its own, and the report is written again after each.
 """
@@ -10,10 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from benchmarks import speed
-from harness.ranks import Ranks
 
 # For each part, the arguments of pytest.
 TESTS = {
@@ -29,10 +27,7 @@ TESTS = {
     "lanes and unequal shares": ["tests/runtime/test_lanes.py", "tests/distributed/test_starting.py"],
     "UNets": ["tests/sdxl", "-k", "work_is_divided or half_precision or stale"],
     "caches": ["tests/cache/test_layouts.py", "-k", "U2"],
-    "shards and loading": ["tests/memory/test_sharding.py", "tests/memory/test_loading.py"],
-    "every placement, under a lowered limit": ["tests/memory/test_placement.py"],
-    "the parallel VAE": ["tests/memory/test_vae.py"],
-    "offloading": ["tests/memory/test_offload.py", "tests/runtime/test_changes.py", "-k", "offload"],
+    "loading, placement and the parallel VAE": ["tests/loading", "tests/memory"],
     "compiling": ["tests/runtime/test_compile.py"],
     "faults": ["tests/distributed/test_faults.py", "tests/runtime/test_lockstep.py"],
 }
@@ -63,21 +58,8 @@ class Report:
             self.add(f"- {title}: **FAILED**", "", "```", *text.splitlines()[-40:], "```", "")
 
 
-def _backend():
-    return dist.get_backend()
-
-
-def _backends(counts):
-    """Asked of the ranks themselves: those that outnumber the cards share them, over gloo."""
-    ranks = Ranks()
-    try:
-        return True, "; ".join(f"{count} ranks use {ranks.run(f'U{count}', _backend)[0]}" for count in counts)
-    finally:
-        ranks.close(kill=True)
-
-
 def _test(arguments):
-    on_cards = ["--gpu"] if torch.cuda.is_available() else []
+    on_cards = ["--cards"] if torch.cuda.is_available() else []
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--maxfail=5", *on_cards, *arguments]
     run = subprocess.run(command, capture_output=True, text=True, timeout=_LONGEST_STEP_SECONDS)
     return run.returncode == 0, run.stdout + run.stderr if run.returncode else run.stdout.splitlines()[-1]
@@ -98,7 +80,6 @@ def check(path, tests=TESTS, cases=CASES, size="full", rounds=9):
     rank_count = max(2, len(cards))
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "diffusers", "xfuser"))
     report.add("## gpu-check", "", f"- GPUs: {', '.join(cards) or 'none'}", f"- {versions}")
-    report.step("Backends", _backends, sorted({2, 3, 4, rank_count}))
     for title, arguments in tests.items():
         report.step(f"Tests of {title}", _test, arguments)
     for case in cases:

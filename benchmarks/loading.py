@@ -1,15 +1,21 @@
-"""Measures each of four ranks' peak memory while it loads a 2 GB model and makes one call."""
+"""Measures the ranks' memory while they load a 2 GB model and make one call: in shards, and from quantised files."""
 
+import ctypes
+import gc
 import tempfile
+from pathlib import Path
 
 import diffusers
+import psutil
 import torch
 
 import wrapper
-from benchmarks import saved
+from benchmarks import measures, placement, saved
 from benchmarks.measures import peak_megabytes
 from harness.ranks import Ranks
 from harness.tensors import distance, noise
+from tests.loading import shared_files
+from wrapper.loading.checkpoint import Checkpoint
 
 # FLUX.1's 57 blocks, at a width of 640.
 CONFIG = {"num_attention_heads": 10, "attention_head_dim": 64, "axes_dims_rope": (16, 24, 24)}
@@ -17,16 +23,46 @@ CONFIG = {"num_attention_heads": 10, "attention_head_dim": 64, "axes_dims_rope":
 
 def call(pipe):
     pipe.set_progress_bar_config(disable=True)
-    text = {"prompt_embeds": noise(1, 32, 4096), "pooled_prompt_embeds": noise(1, 768)}
-    return pipe(**text, latents=noise(1, 256, 64), height=256, width=256, num_inference_steps=2, output_type="latent")[
-        0
-    ]
+    inputs = {"prompt_embeds": noise(1, 32, 4096), "pooled_prompt_embeds": noise(1, 768), "latents": noise(1, 256, 64)}
+    inputs = {name: tensor.to(pipe.transformer.dtype) for name, tensor in inputs.items()}
+    return pipe(**inputs, height=256, width=256, num_inference_steps=2, output_type="latent")[0]
 
 
 def load_and_call(folder):
     load, results = wrapper.load_pipeline, []  # An idle rank has its imports behind it.
     absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
     return peak_megabytes(lambda: results.append(call(load(folder, dtype=torch.float32, **absent)))), results[0].numpy()
+
+
+def _from_a_file(folder, file):
+    absent = placement.absent("flux")
+    measures.prepared["pipe"] = pipe = wrapper.load_pipeline(folder, transformer=file, memory_limit="auto", **absent)
+    call(pipe)
+
+
+def _proportional_set():
+    """This process's share of all the pages that it holds, once it has returned what it has freed."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return psutil.Process().memory_full_info().pss
+
+
+def measure_files(ranks, pipe, folder):
+    """What all ranks hold after a call. CPU ranks have no card, and so read every weight on the host."""
+    rows = {}
+    for form in ("fp8", "scaled", "Q4_0"):
+        file = shared_files.write(pipe.transformer, Path(folder, form), form, shared_files.FLUX)
+        planned = sum(Checkpoint(folder, replacements={"transformer": file}).host_bytes())
+        for count in (2, 4):
+            ranks.run(f"U{count}", placement.become_idle, "flux")
+            ranks.run(f"U{count}", placement.forget)
+            idle = sum(ranks.run(f"U{count}", _proportional_set))
+            ranks.run(f"U{count}", _from_a_file, folder, file)
+            held = sum(ranks.run(f"U{count}", _proportional_set)) - idle
+            ranks.run(f"U{count}", placement.forget)
+            rows[f"{form}, {count}"] = {"held": held / Path(file).stat().st_size, "planned": planned / held}
+            print(form, count, rows[f"{form}, {count}"], flush=True)
+    return rows
 
 
 def main():
@@ -36,8 +72,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         pipe.save_pretrained(folder)
         peaks, outputs = zip(*ranks.run("U4", load_and_call, folder), strict=True)
+        stock = call(pipe)
+        saved.update("files", measure_files(ranks, pipe, folder))
     ranks.close()
-    stock = call(pipe)
     weights = sum(weight.nbytes for weight in model.parameters()) / 1e6
     result = {"weights": weights, "peak": max(peaks), "distance": max(distance(output, stock) for output in outputs)}
     print(result, f"{max(peaks) / weights:.3f} of the weights")

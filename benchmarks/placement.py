@@ -1,4 +1,4 @@
-"""Measures ranks' memory under a limit, from outside them, and what streaming costs beside diffusers' offloading."""
+"""Measures ranks' memory under a limit, from outside them."""
 
 import argparse
 import ctypes
@@ -9,10 +9,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import accelerate
 import diffusers
 import torch
-from diffusers.hooks import apply_group_offloading
 
 import wrapper
 from benchmarks import measures, saved, work
@@ -29,14 +27,6 @@ CONFIGS = {
     "zimage": {"dim": 768, "n_heads": 12, "n_kv_heads": 12, "cap_feat_dim": 512, "axes_dims": [16, 24, 24]},
 }
 LIMITS = (0.8, 0.35)  # of the weights
-# For `to`, this is another device than the CPU, so diffusers' offloading really copies. Sequential offloading
-# cannot take it, and so copies nothing.
-_AS_A_CARD = torch.device("cpu", 0)
-OFFLOADING = {
-    "diffusers, model": lambda pipe: pipe.enable_model_cpu_offload(device=_AS_A_CARD),
-    "diffusers, group": lambda pipe: apply_group_offloading(pipe.transformer, _AS_A_CARD, num_blocks_per_group=1),
-    "diffusers, sequential": lambda pipe: accelerate.cpu_offload(pipe.transformer, "cpu"),
-}
 _OPTIONAL = ("vae", "text_encoder", "tokenizer")
 _ABSENT = {"flux": (*_OPTIONAL, "text_encoder_2", "tokenizer_2")}
 
@@ -71,14 +61,14 @@ def load(family, folder, limit):
     return wrapper.load_pipeline(folder, dtype=torch.float32, memory_limit=int(limit), **absent(family))
 
 
-def _become_idle(family):
+def become_idle(family):
     """An idle rank has its imports and its first kernels behind it."""
     with tempfile.TemporaryDirectory() as folder:
         build(family, work.REFERENCE[family]).save_pretrained(folder)
         call(family, load(family, folder, 1e9), 64)
 
 
-def _forget():
+def forget():
     measures.prepared.clear()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
@@ -96,7 +86,7 @@ def _bytes(file, field):
 
 def watching(ranks, count, function, *args):
     """The ranks' results, the highest rise of any rank's private memory, and that of all that they share."""
-    ranks.run(f"U{count}", _forget)
+    ranks.run(f"U{count}", forget)
     files = [f"/proc/{process.pid}/status" for process, _ in ranks.workers[:count]]
 
     def look():
@@ -118,7 +108,7 @@ def watching(ranks, count, function, *args):
 def measure_memory(ranks, family, folder, weights, stock):
     rows = {}
     for count, share in [(2, limit) for limit in LIMITS] + [(4, LIMITS[-1])] * (family == "flux"):
-        ranks.run(f"U{count}", _become_idle, family)
+        ranks.run(f"U{count}", become_idle, family)
         results, private, shared = watching(ranks, count, _load_and_call, family, folder, share * weights)
         _, kind, planned = results[0]
         row = {"placement": kind, "of the limit": private / (share * weights), "planned": planned / private}
@@ -128,31 +118,9 @@ def measure_memory(ranks, family, folder, weights, stock):
     return rows
 
 
-def _prepare(contender, folder, weights):
-    if contender in OFFLOADING:
-        pipe = diffusers.FluxPipeline.from_pretrained(folder, torch_dtype=torch.float32, **absent("flux"))
-        OFFLOADING[contender](wrapper.parallelize(pipe))
-    else:
-        pipe = load("flux", folder, weights * (2 if contender == "stock" else 0.64))
-    measures.prepared[contender] = lambda: call("flux", pipe, 512)
-    return call("flux", pipe, 512).numpy(), str(placing_of(pipe) and placing_of(pipe).placement)
-
-
-def measure_speed(ranks, folder, weights, rounds):
-    """Here "stock" has all of its weights resident."""
-    contenders = ["stock", "dit-wrapper, half streamed", *OFFLOADING]
-    outputs = {name: ranks.run("U2", _prepare, name, folder, weights)[0] for name in contenders}
-    timed = measures.interleave(lambda name: [max(ranks.run("U2", measures.seconds, name))], contenders, rounds)
-    for name, (output, placement) in outputs.items():
-        timed[name]["distance"] = distance(output, outputs["stock"][0])
-        print(name, placement, timed[name], flush=True)
-    return timed
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--rounds", type=int, default=7, help="of the timings; 0 leaves them out")
     options, ranks = parser.parse_args(), Ranks()
     for family in options.families:
         with tempfile.TemporaryDirectory() as folder:
@@ -161,8 +129,6 @@ def main():
             models = [model for model in pipe.components.values() if isinstance(model, torch.nn.Module)]
             weights = sum(weight.nbytes for model in models for weight in model.parameters())
             saved.update("placement", measure_memory(ranks, family, folder, weights, call(family, pipe)))
-            if family == "flux" and options.rounds:
-                saved.update("streaming", measure_speed(ranks, folder, weights, options.rounds))
     ranks.close()
 
 

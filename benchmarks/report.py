@@ -1,10 +1,10 @@
-"""Writes the saved measurements to docs/results.md, with plots, and the table of placements to docs/memory.md."""
+"""Writes the saved measurements to docs/results.md, with plots, and the projections to docs/memory.md."""
 
 import re
 import statistics
 from pathlib import Path
 
-from benchmarks import checks, fit, host, lanes, plots, projection, saved, scale, unequal
+from benchmarks import checks, fit, host, lanes, plots, projection, saved, scale, streaming, unequal
 from wrapper.costs import ASSUMED, EXCHANGES, SCHEDULES
 
 
@@ -142,8 +142,19 @@ def _placement_sections():
         for case, item in saved.read("placement").items()
     ]
     yield "Placement", table(["Model, ranks, limit over weights", "Placement", *columns.values(), "Distance"], rows)
-    rows = [[name, fraction(item)] for name, item in saved.read("streaming").items() if name != "stock"]
-    yield "Streaming", table(["FLUX on two ranks", "Speed over all resident"], rows)
+    rows = [[case, *(f"{item[key]:.2f}" for key in ("held", "planned"))] for case, item in saved.read("files").items()]
+    yield "Quantised files", table(["File, ranks", "Held on the host, over its size", "`plan`'s, over that"], rows)
+    found = saved.read("streaming")
+    measures = {
+        "Bytes that reach a card in a step, over the weights": lambda item: f"{item['bytes']:.2f}",
+        "The part of those that is page-locked": lambda item: f"{item['locked']:.2f}",
+        "Speed over all resident": lambda item: fraction(item[streaming.STREAMED]),
+        "The same for diffusers' group offloading, with streams": lambda item: fraction(item[streaming.OFFLOADED]),
+        "A whole request's projected time, over its measured one": lambda item: f"{item['projected']:.2f}",
+        "Distance": lambda item: f"{item['distance']:.0e}",
+    }
+    rows = [[title, *map(cell, found.values())] for title, cell in measures.items()]
+    yield "Streaming", "**On two simulated cards**, with a limit of 0.6 of the weights.", table(["", *found], rows)
 
 
 def _scale_sections():
@@ -253,10 +264,31 @@ def main():
     plots.stages("docs/stages.png")
     plots.caches("docs/caches.png")
 
-    fits = saved.read("fit").items()
-    rows = [[name, f"{cells['host'] / 1e9:.0f}", *(cells[machine] for machine in fit.MACHINES)] for name, cells in fits]
-    placements, page = table(["Model", "Host, GB", *fit.MACHINES], rows), Path("docs/memory.md")
-    page.write_text(re.sub(r"\| Model \| Host.*?\n\n", f"{placements}\n\n", page.read_text(), flags=re.DOTALL))
+    _write_projections(Path("docs/memory.md"))
+
+
+def _write_projections(page):
+    def times(cell):
+        return f"{cell['seconds']:,.1f} s, {cell['fraction']:.2f}"
+
+    fits, text = saved.read("fit").items(), page.read_text()
+    placements = [
+        [name, f"{cells['host'] / 1e9:.0f}", *(cells[machine]["placement"] for machine in fit.MACHINES)]
+        for name, cells in fits
+    ]
+    seconds = [
+        [
+            name,
+            cells["steps"],
+            f"{cells['2 x 24 GB']['offloaded']:,.1f} s",
+            *(times(cells[key]) for key in fit.MACHINES),
+        ]
+        for name, cells in fits
+    ]
+    for start, rows in ((["Model", "Host, GB"], placements), (["Model", "Steps", "Stock, on one 4090"], seconds)):
+        pattern = rf"\| Model \| {start[1]} .*?\n\n"
+        text = re.sub(pattern, f"{table([*start, *fit.MACHINES], rows)}\n\n", text, flags=re.DOTALL)
+    page.write_text(text)
 
 
 if __name__ == "__main__":

@@ -113,8 +113,8 @@ def main():
         options = _words(folder, prompts(0))
         with start_engine(options.config) as engine:
             first, *others = read_requests(options)[0]
-            engine.choose_layout(first, 1 + len(others), [])
-            engine.load(first.settings)
+            engine.choose_layout(first, 1 + len(others))
+            engine.load(first)
             engine.warm_up(first._replace(prompt="a circle"), 1)
             runs = {
                 "diffusers, one rank": lambda texts: alone.run("U1", _loop, texts)[0],

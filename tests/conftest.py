@@ -99,3 +99,18 @@ def ranks(request):
 def two_cards():
     """The variables for a program that starts two ranks itself. With only one real card, they run on the CPU."""
     return {} if _REAL_CARDS == 1 else _with_cards(2)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """The checkpoint of a tiny pipeline that is deep enough for every placement, by its case's name."""
+    from tests.memory.placed import build
+
+    root = tmp_path_factory.mktemp("placed")
+
+    def folder_of(name):
+        if not (root / name).exists():
+            build(name).save_pretrained(root / name)
+        return root / name
+
+    return folder_of

@@ -24,5 +24,5 @@ with untraced(), sparing_the_collector():  # Collections would also copy every p
         with suppress(Exception):  # The case's own tests will say why. An older diffusers lacks some.
             case.build()
 with sparing_the_collector():
-    for name in ("families", "cli.main", "cli.generate", "pool.worker", "client.pool", "client.served"):
+    for name in ("families", "cli.main", "cli.generate", "pool.worker", "client.pool", "client.calls"):
         importlib.import_module(f"wrapper.{name}")

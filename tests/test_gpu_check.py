@@ -16,16 +16,15 @@ def test_with_no_gpu_it_says_so_and_fails():
         gpu_check.main()
 
 
-def test_the_report_outlives_a_failed_step_and_names_the_real_backend(ranks, tmp_path):
+def test_the_report_outlives_a_failed_step(ranks, tmp_path):
     tests = {"nothing": ["--noconftest", "tests/missing.py"]}
     with (  # Reuse the processes.
         patch.object(speed.ranks, "Ranks", return_value=ranks),
-        patch.object(gpu_check, "Ranks", return_value=ranks),
         patch.object(ranks, "close"),
     ):
         assert not gpu_check.check(tmp_path / "report.md", tests, ["no such case", "flux forward, Ring"], "smoke", 2)
     report = (tmp_path / "report.md").read_text()
-    assert "2 ranks use gloo" in report and "Tests of nothing: **FAILED**" in report and "KeyError" in report
+    assert "Tests of nothing: **FAILED**" in report and "KeyError" in report
     assert re.search(r"flux forward, Ring on 2 ranks: [\d.]+ of the limit", report) and "Some steps failed" in report
 
 

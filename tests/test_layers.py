@@ -18,7 +18,7 @@ LAYERS = [
     "wrapping",
     "cache memory",
     "flux qwen wan zimage cogvideox mochi sdxl models families",
-    "checker",
+    "checker loading",
     "pool",
     "inputs",
     "results",

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         WrapperError,
     )
     from .families import parallelize, parallelize_model
-    from .memory.loading import load_pipeline
+    from .loading.pipelines import load_pipeline
     from .memory.sharding import shard_weights
     from .memory.vae import parallelize_vae
     from .plans.foreign_code import tokenwise
@@ -52,7 +52,7 @@ __all__ = [
 _HOMES = (
     "errors", "degrees", "cache.settings", "results.videos", "results.result", "client.pool", "distributed.world",
     "plans.language", "plans.foreign_code", "families", "plans.registry", "wrapping.pipeline", "wrapping.fp8",
-    "wrapping.description", "cache.feature", "memory.vae", "memory.sharding", "memory.loading", "checker.check",
+    "wrapping.description", "cache.feature", "memory.vae", "memory.sharding", "loading.pipelines", "checker.check",
 )  # fmt: skip
 
 xfuser_on_cpu.install()

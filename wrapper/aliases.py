@@ -1,10 +1,13 @@
 """Models that are known by name: xDiT's aliases and defaults, and publishers' settings. Nothing here needs torch."""
 
+import math
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .errors import UsageError
+from .hub import EXPERTS
 
 
 def _defaults(height: int | None, width: int | None, steps: int, guidance: float, **more: Any) -> dict[str, Any]:
@@ -47,9 +50,12 @@ MODELS = {
 _QWEN_CARD = {"negative_prompt": " "}  # Without one, these pipelines run unguided.
 _KLEIN_CARD = {"num_inference_steps": 4, "guidance_scale": 1.0}
 
+_SCHNELL_CARD = {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_length": 256}
+
 # By hub id: the model card's settings, where the pipeline's own defaults would give a poor result.
 CARDS: dict[str, dict[str, Any]] = {
     "black-forest-labs/FLUX.1-dev": {"guidance_scale": 3.5},  # Its img2img and inpainting pipelines have 7.
+    "black-forest-labs/FLUX.1-schnell": _SCHNELL_CARD,
     "black-forest-labs/FLUX.1-Kontext-dev": {"guidance_scale": 2.5},
     "black-forest-labs/FLUX.2-klein-9B": _KLEIN_CARD,
     "black-forest-labs/FLUX.2-klein-4B": _KLEIN_CARD,
@@ -62,18 +68,62 @@ CARDS: dict[str, dict[str, Any]] = {
 }
 
 
+def _qwen_lightning(file: str, steps: int) -> dict[str, Any]:
+    """It was distilled with a shift of 3 at every size, and with no stretch to a last sigma."""
+    schedule = {"base_shift": math.log(3), "max_shift": math.log(3), "shift_terminal": None}
+    lora = f"hf://lightx2v/Qwen-Image-Lightning/{file}-bf16.safetensors"
+    return {"lora": (lora,), "num_inference_steps": steps, "true_cfg_scale": 1.0, "scheduler_config": schedule}
+
+
+def _wan_lightning(folder: str) -> dict[str, Any]:
+    """With the shift, these sigmas are the timesteps 1000, 937.5, 833.3 and 625, at which it was trained."""
+    files = (f"hf://lightx2v/Wan2.2-Lightning/{folder}/{noise}_noise_model.safetensors" for noise in ("high", "low"))
+    return {
+        "lora": tuple(f"{expert}:{file}" for expert, file in zip(EXPERTS, files, strict=True)),
+        **{"num_inference_steps": 4, "guidance_scale": 1.0, "scheduler": "FlowMatchEulerDiscreteScheduler"},
+        **{"sigmas": (1.0, 0.75, 0.5, 0.25), "flow_shift": 5.0},
+    }
+
+
+# Few-step recipes, each with its hub id and the flags that its publisher gives.
+RECIPES = {
+    "FLUX.1-schnell": ("black-forest-labs/FLUX.1-schnell", _SCHNELL_CARD),
+    "Qwen-Image-Lightning": ("Qwen/Qwen-Image", _qwen_lightning("Qwen-Image-Lightning-4steps-V2.0", 4)),
+    "Qwen-Image-Lightning-8steps": ("Qwen/Qwen-Image", _qwen_lightning("Qwen-Image-Lightning-8steps-V2.0", 8)),
+    "Qwen-Image-Edit-Lightning": (
+        "Qwen/Qwen-Image-Edit-2509",
+        _qwen_lightning("Qwen-Image-Edit-2509/Qwen-Image-Edit-2509-Lightning-4steps-V1.0", 4),
+    ),
+    "Wan2.2-T2V-Lightning": (MODELS["Wan2.2-T2V"][0], _wan_lightning("Wan2.2-T2V-A14B-4steps-lora-rank64-Seko-V1.1")),
+    "Wan2.2-I2V-Lightning": (MODELS["Wan2.2-I2V"][0], _wan_lightning("Wan2.2-I2V-A14B-4steps-lora-rank64-Seko-V1")),
+}
+
+
+def recipe_named(name: str) -> str | None:
+    return next((recipe for recipe in RECIPES if recipe.lower() == name.lower() and not Path(name).is_dir()), None)
+
+
 def resolve_model(name: str) -> tuple[str, dict[str, Any]]:
-    """The folder or hub id, and the defaults that the command has for it."""
+    """The folder or hub id, and its defaults."""
     if Path(name).is_dir():
         return name, {}
+    if recipe := recipe_named(name):
+        return RECIPES[recipe]
     for alias, (hub_id, defaults) in MODELS.items():
         if name.lower() in (alias.lower(), hub_id.lower()):
             return hub_id, CARDS.get(hub_id, {}) | (defaults if name.lower() == alias.lower() else {})
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise UsageError(
-            f"The model {name} is not a folder, a hub id such as owner/name, or one of {', '.join(MODELS)}."
-        )
-    return name, {}
+        known = ", ".join([*MODELS, *RECIPES])
+        raise UsageError(f"The model {name} is not a folder, a hub id such as owner/name, or one of {known}.")
+    return name, CARDS.get(name, {})
+
+
+def with_recipes_loras(
+    defaults: Mapping[str, Any], loras: Sequence[str], scales: Sequence[float]
+) -> tuple[tuple[str, ...], tuple[float, ...]]:
+    """The user's LoRAs add to a recipe's. One that the user names too gets the user's scale."""
+    own = tuple(lora for lora in defaults.get("lora", ()) if lora not in loras)
+    return (*own, *loras), (*(1.0,) * len(own), *scales) if scales else ()
 
 
 def xdits_defaults(hub_id: str) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from diffusers import DiffusionPipeline, ModularPipeline
 from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.hooks import ModelHook
 from diffusers.hooks.group_offloading import _is_group_offload_enabled
+from diffusers.loaders import single_file_utils
+from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from diffusers.modular_pipelines import BlockState, ComponentSpec, LoopSequentialPipelineBlocks, ModularPipelineBlocks
 from torch import Tensor, nn
@@ -32,6 +34,7 @@ __all__ = [
     "tree_unflatten",
 ]
 
+convert_open_clip = single_file_utils.convert_open_clip_checkpoint
 functional_collectives = torch.ops._c10d_functional
 dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None unless torch.compile is watching
 without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -86,6 +89,27 @@ def rename_old_weights(model: Any, stored: Iterable[str]) -> dict[str, str]:
     names = {name: name for name in stored}
     model._fix_state_dict_keys_on_load(names)
     return names
+
+
+def converter_for(model_class: type, named_like: Mapping[str, str]) -> Any:
+    """diffusers' function from the names of a model's original code to its own, if it has one."""
+    names = (named_like.get(base.__name__, base.__name__) for base in model_class.__mro__)
+    known = next((name for name in names if name in SINGLE_FILE_LOADABLE_CLASSES), None)
+    return SINGLE_FILE_LOADABLE_CLASSES[known]["checkpoint_mapping_fn"] if known else None
+
+
+def guess_base_model(tensors: Mapping[str, Tensor]) -> str | None:
+    """diffusers takes whatever it does not know for Stable Diffusion 1."""
+    kind = single_file_utils.infer_diffusers_model_type(tensors)
+    if kind == "v1" and single_file_utils.CHECKPOINT_KEY_NAMES["v1"] not in tensors:
+        return None
+    return single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
+
+
+def forget_overwritten_weights(model: nn.Module) -> None:
+    """diffusers keeps those that a FLUX Control LoRA has replaced, and would put them back at a time of its own."""
+    for name in ("_transformer_norm_layers", "_overwritten_params"):
+        vars(model).pop(name, None)
 
 
 def uncompiled(module: Any) -> Any:

@@ -49,7 +49,8 @@ class Hardware(NamedTuple):
     link: Link
     speeds: tuple[float, ...]  # operations a second
     rooms: tuple[float, ...]  # the bytes that are free on each card
-    host_bandwidth: float  # bytes a second, from the host's memory to a card
+    host_bandwidth: float  # bytes a second, from the host's page-locked memory to a card
+    pageable_bandwidth: float = 12e9  # the same from any other, which the host's own copying limits
 
     def times(self, ranks: int, room: float = inf) -> "Hardware":
         return self._replace(speeds=self.speeds[:1] * ranks, rooms=(room,) * ranks)
@@ -57,9 +58,26 @@ class Hardware(NamedTuple):
 
 # What the projection assumes for one card, in bf16. docs/benchmarks.md says where the figures come from.
 ASSUMED = {
-    "H100, NVLink": Hardware(Link(latency=20e-6, bandwidth=200e9), (400e12,), (inf,), 25e9),
-    "4090, PCIe 4 x16": Hardware(Link(latency=20e-6, bandwidth=8e9), (140e12,), (inf,), 12e9),
-    "4090, PCIe 4 x8": Hardware(Link(latency=20e-6, bandwidth=4e9), (140e12,), (inf,), 8e9),
+    "H100, NVLink": Hardware(Link(latency=20e-6, bandwidth=200e9), (400e12,), (inf,), 25e9, 25e9),
+    "4090, PCIe 4 x16": Hardware(Link(latency=20e-6, bandwidth=8e9), (140e12,), (inf,), 24e9, 12e9),
+    "4090, PCIe 4 x8": Hardware(Link(latency=20e-6, bandwidth=4e9), (140e12,), (inf,), 12e9, 8e9),
+}
+
+
+def _card(like: str, speed: float, gibibytes: int) -> Hardware:
+    """The driver, NCCL and a screen take about 1 GiB."""
+    return ASSUMED[like]._replace(speeds=(speed,), rooms=((gibibytes - 1) * 2**30,))
+
+
+# Common cards, each at 0.85 of its maker's figure for bf16, or less where that is seldom reached.
+CARDS = {
+    "3090": _card("4090, PCIe 4 x16", 60e12, 24),
+    "4060ti": _card("4090, PCIe 4 x8", 37e12, 16),
+    "4080": _card("4090, PCIe 4 x16", 83e12, 16),
+    "4090": _card("4090, PCIe 4 x16", 140e12, 24),
+    "5090": _card("4090, PCIe 4 x16", 178e12, 32),
+    "a100-40": _card("H100, NVLink", 220e12, 40),
+    "h100": _card("H100, NVLink", 400e12, 80),
 }
 
 
@@ -107,13 +125,14 @@ class ForwardCost:
     attentions: int  # that exchange tensors
     host_seconds: Mapping[Exchange, float]  # that Python needs to issue the work, for each exchange that it can have
     tokens: float = inf  # on this rank
+    widening_flops: float = 0  # the part of `flops` that stands for widening packed weights, which each lane does
 
     def card_seconds(self, link: Link, speed: float, exchange: Exchange) -> float:
         computing, attending, on_the_wire = self.flops / speed, self.attention_flops / speed, self.sent / link.bandwidth
         if exchange == "lanes":
             # The link idles while the first lane runs its layers, but for the last lane's output.
             first, last = LANES[0] / sum(LANES), LANES[-1] / sum(LANES)
-            slowing = _COST_OF_MERGING + _TOKENS_FOR_A_LANE / self.tokens
+            slowing = _COST_OF_MERGING + _TOKENS_FOR_A_LANE / self.tokens + self.widening_flops / self.flops
             seconds = max(slowing * computing, slowing * first * (computing - attending) + on_the_wire * (1 - last / 4))
         elif exchange == "overlapped":
             hiding = attending + (computing - attending) / 6  # Values also travel while queries and keys are projected.
@@ -141,19 +160,38 @@ class ForwardCost:
 # Of one of FLUX's blocks: the slow end of what the host-time benchmark gives.
 _HOST_SECONDS_PER_BLOCK: dict[Exchange, float] = {"packed": 0.9e-3, "overlapped": 1.1e-3, "lanes": 2.2e-3}
 _STOCK_SECONDS_PER_BLOCK = 0.7e-3
+_FLOPS_FOR_A_BYTE = 150  # that a card computes in the time in which it reads or writes one of its own memory
+_GAIN_OF_8_BITS = 1.5  # Their products take half the time, but the activations must be quantised first.
 _WEIGHTS_PER_TOKEN = 12  # times the width squared: four projections for attention, and a feed-forward of eight
 
 
 def estimate_forward(
-    blocks: int, width: int, tokens: int, ranks: int, sent: float, batch: int = 1, has_lanes: bool = False
+    blocks: int,
+    width: int,
+    tokens: int,
+    ranks: int,
+    sent: float,
+    batch: int = 1,
+    has_lanes: bool = False,
+    widening: float = 0,
+    is_w8a8: bool = False,
 ) -> ForwardCost:
     """The cost of a model that is known only by its configuration, taking its blocks to be of the usual kind."""
     own_tokens = batch * -(-tokens // ranks)
     attention_flops = blocks * 4 * own_tokens * tokens * width
-    linear_flops = blocks * 2 * own_tokens * _WEIGHTS_PER_TOKEN * width**2
+    linear_flops = blocks * 2 * own_tokens * _WEIGHTS_PER_TOKEN * width**2 / (_GAIN_OF_8_BITS if is_w8a8 else 1)
+    widening_flops = widening * _FLOPS_FOR_A_BYTE
     host_seconds = {
         exchange: blocks * (_HOST_SECONDS_PER_BLOCK[exchange] if ranks > 1 else _STOCK_SECONDS_PER_BLOCK)
         for exchange in (EXCHANGES if has_lanes else SCHEDULES)
     }
     attentions = blocks if ranks > 1 else 0
-    return ForwardCost(linear_flops + attention_flops, attention_flops, sent, attentions, host_seconds, own_tokens)
+    return ForwardCost(
+        linear_flops + attention_flops + widening_flops,
+        attention_flops,
+        sent,
+        attentions,
+        host_seconds,
+        own_tokens,
+        widening_flops,
+    )

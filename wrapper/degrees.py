@@ -1,7 +1,7 @@
 """Checking and choosing degrees. Nothing here needs torch, so the command can answer at once."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from math import gcd, prod
 
@@ -76,6 +76,9 @@ class Workload:
         blocks: With an attention over all tokens.
         itemsize: The bytes of one number.
         has_lanes: Whether the model's plan allows lanes.
+        batch: The results in each call.
+        widening: The bytes that a card reads and writes in each forward, to widen weights that are stored quantised.
+        is_w8a8: Whether the linear layers multiply in 8 bits.
 
     Raises:
         UsageError: A count is not a whole number of at least 1.
@@ -93,10 +96,14 @@ class Workload:
     blocks: int = 40
     itemsize: int = 2
     has_lanes: bool = True
+    batch: int = 1
+    widening: float = 0
+    is_w8a8: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("heads", "tokens", "prompts", "blocks", "itemsize", *["width"] * (self.width is not None)):
-            if not isinstance(value := getattr(self, name), int) or value < 1:
+        for name in ("heads", "tokens", "prompts", "blocks", "itemsize", "batch", "width"):
+            value = getattr(self, name)
+            if not (isinstance(value, int) and value >= 1) and (name, value) != ("width", None):
                 raise UsageError(f"A workload's {name} must be a whole number of at least 1, not {value!r}.")
 
     def layouts(self, ranks: int) -> list[Degrees]:
@@ -110,13 +117,11 @@ class Workload:
         ]
         return sorted(layouts, key=lambda degrees: (self.traffic(degrees), degrees.ring_degree, degrees.cfg_degree))
 
-    def best_layout(
-        self, hardware: Hardware, streaming: Streaming | None = None, among: Sequence[Degrees] = ()
-    ) -> Degrees:
+    def best_layout(self, hardware: Hardware, among: Sequence[Degrees] = ()) -> Degrees:
         """The one in which all prompts are done soonest. It may have replicas that get none."""
-        layouts = among or self.layouts(len(hardware.speeds))
-        seconds = {degrees: self.seconds(degrees, hardware, streaming) for degrees in layouts}
-        return next(degrees for degrees in layouts if seconds[degrees] <= _LEAST_GAIN * min(seconds.values()))
+        return soonest(
+            {degrees: self.seconds(degrees, hardware) for degrees in among or self.layouts(len(hardware.speeds))}
+        )
 
     def seconds(self, degrees: Degrees, hardware: Hardware, streaming: Streaming | None = None) -> float:
         """For one step of every prompt. Each prompt goes to the fastest replica that is free."""
@@ -130,14 +135,21 @@ class Workload:
             end = max(end, free + step)
         return end * self.prompts / dealt
 
+    def least_seconds(self, hardware: Hardware) -> float:
+        """The limit for one step of every call: the cards' arithmetic, with every weight resident and nothing sent."""
+        cost = self.forward_cost(1, 1)
+        return self.prompts * (1 + self.guided) * (cost.flops - cost.widening_flops) / sum(hardware.speeds)
+
     def forward_cost(self, ulysses: int, ring: int, shares: Sequence[int] = (1,), batch: int = 1) -> ForwardCost:
         """For a rank with the mean share, but with the transfers of the largest."""
         if len(set(shares)) > 1:  # Each rank then keeps its own queries.
             ulysses, ring = 1, ulysses * ring
-        width = self.width or _USUAL_HEAD_WIDTH * self.heads
+        width, batch = self.width or _USUAL_HEAD_WIDTH * self.heads, batch * self.batch
         vectors = vectors_sent(self.heads, self.tokens, self.tokens, ulysses, ring) * max(shares) * len(shares)
         sent = vectors / sum(shares) * batch * self.blocks * self.itemsize * width / self.heads
-        return estimate_forward(self.blocks, width, self.tokens, ulysses * ring, sent, batch, self.has_lanes)
+        return estimate_forward(
+            self.blocks, width, self.tokens, ulysses * ring, sent, batch, self.has_lanes, self.widening, self.is_w8a8
+        )
 
     def best_shares(self, ulysses: int, ring: int, speeds: Sequence[float], link: Link) -> tuple[int, ...]:
         """By the speeds, unless that costs more on the link than waiting for the slowest card does."""
@@ -171,6 +183,11 @@ class Workload:
             in_the_slot = fetching + cost.sent / max(link.bandwidth, hardware.host_bandwidth) if fetching else 0
             slowest = max(slowest, cost.seconds(link, pace(speeds, shares)), in_the_slot)
         return forwards * slowest
+
+
+def soonest(seconds: Mapping[Degrees, float]) -> Degrees:
+    """Of those that are about as fast, the first."""
+    return next(degrees for degrees, own in seconds.items() if own <= _LEAST_GAIN * min(seconds.values()))
 
 
 def why_idle(workload: Workload, degrees: Degrees, hardware: Hardware) -> str:

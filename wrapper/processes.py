@@ -25,6 +25,12 @@ def end_with_the_parent() -> None:
             sys.exit(1)
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Closing the terminal counts as one, unless the process was started under nohup."""
+    is_kept = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_kept else [signal.SIGHUP])]
+
+
 def is_rank() -> bool:
     """Whether torchrun, or a launcher like it, has started this process."""
     return "WORLD_SIZE" in os.environ and "RANK" in os.environ

@@ -38,6 +38,44 @@ WITH_CHANNELS_FOR_A_PICTURE = ("CogVideoXImageToVideo", "SkyReelsV2ImageToVideo"
 _GIVING_TENSORS = ("Chroma", "CogVideoX", "Flux", "Mochi", "QwenImage", "StableDiffusionXL", "Wan", "ZImage")
 
 
+# A model whose shared files have the names of another's, for which diffusers has a converter.
+NAMED_LIKE = {"AutoencoderKLQwenImage": "AutoencoderKLWan"}
+
+# Trainers mark a scheduler's settings with a tensor of such a name, and diffusers would give noise without a word.
+SCHEDULER_MARKS: dict[str, dict[str, Any]] = {
+    "v_pred": {"prediction_type": "v_prediction"},
+    "ztsnr": {"rescale_betas_zero_snr": True},
+}
+
+# A pattern for the tensors in shared files that no pipeline reads, if its model has no place for them.
+INERT_TENSORS = "|".join(
+    [
+        r"(position_ids|logit_scale|text_projection(\.weight)?|spiece_model|tekken_model)$",  # of text encoders
+        r"(^|\.)(lm_head|output)\.weight$",  # a language model's head
+        r"^cond_stage_model\.model\.transformer\.resblocks\.23\.",  # Stable Diffusion 2 stops before its last layer.
+        r"(^|\.)norm_final\.weight$",  # Z-Image's own code never calls it.
+        r"(^|\.)model_ema\.|(^|\.)loss\.",  # of training
+        r"^(\w*(alphas_cumprod|betas|posterior_|logvar)\w*|(denoiser|model_sampling)\.sigmas|edm_mean|edm_std)$",
+        f"^({'|'.join(SCHEDULER_MARKS)})$",
+    ]
+)
+
+# The parts of a text encoder that read pictures.
+VISION_TOWERS = frozenset({"visual", "vision_tower", "multi_modal_projector"})
+
+
+# For a part of a pipeline's name, the input without which it makes nothing.
+NEEDED_INPUTS = {
+    "ImageToVideo": "image", "Img2Img": "image", "Inpaint": "image", "FluxFill": "image", "QwenImageEdit": "image",
+    "VideoToVideo": "video",
+}  # fmt: skip
+
+
+def ignored_inputs(pipeline: str, config: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those that a pipeline takes and prepares, and then leaves out for this checkpoint."""
+    return ("last_image",) if pipeline.startswith("WanImageToVideo") and config.get("expand_timesteps") else ()
+
+
 def gives_tensors(pipeline: str) -> bool:
     return pipeline.startswith(_GIVING_TENSORS) and "Layered" not in pipeline
 

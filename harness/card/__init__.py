@@ -26,6 +26,7 @@ class Cards(NamedTuple):
     pageable_rate: float = 0  # bytes a second between the host and a card, or 0 for no delay
     locked_rate: float = 0  # the same, from page-locked memory
     capability: int = 8  # 9 is Hopper
+    can_lock: bool = True  # whether the driver grants page-locking of memory that is there
     is_usable: bool = True  # If not, the driver is too old.
 
 

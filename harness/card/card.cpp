@@ -127,6 +127,15 @@ TORCH_LIBRARY(simulated_card, library) {
     TORCH_CHECK(cards <= kMostCards, "At most ", kMostCards, " cards can be simulated.");
     settings = {int(cards), bytes, flops, pageable_rate, locked_rate};
   });
+  library.def("lock_pages", [](int64_t address, int64_t size) {
+    Lock lock(mutex);
+    auto* start = reinterpret_cast<const char*>(address);
+    return size > 0 && !is_page_locked(start) && !is_page_locked(start + size - 1) && locked_ranges.emplace(start, size).second;
+  });
+  library.def("unlock_pages", [](int64_t address) {
+    Lock lock(mutex);
+    return locked_ranges.erase(reinterpret_cast<const char*>(address)) > 0;
+  });
   library.def("counts", &read_counts);
   library.def("contexts", [] { return listed<int64_t>(contexts); });
   library.def("take_connections", [] { return listed<std::string>(std::exchange(connections, {})); });

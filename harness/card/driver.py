@@ -21,11 +21,17 @@ def install():
     torch.version.cuda, torch._C._has_cuda = "13.0", True
     vars(torch._C).update(_BINDINGS)
     vars(torch.cuda).update(
-        _cudart=SimpleNamespace(cudaMemGetInfo=lambda index: (_extension.free_memory(index), card.settings().size)),
+        _cudart=SimpleNamespace(
+            cudaMemGetInfo=lambda index: (_extension.free_memory(index), card.settings().size),
+            cudaHostRegister=lambda start, size, _: (
+                not (card.settings().can_lock and _extension.lock_pages(start, size))
+            ),
+            cudaHostUnregister=lambda start: not _extension.unlock_pages(start),
+        ),
         _device_count_nvml=lambda: card.settings().count,
         _get_device_properties=_properties,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # The compiler needs two functions.
         default_generators=_DefaultGenerators(),
         is_current_stream_capturing=lambda: False,
     )
@@ -63,6 +69,11 @@ def counting():
     counts, before = SimpleNamespace(), _extension.counts()
     yield counts
     vars(counts).update({name: count - before[name] for name, count in _extension.counts().items()})
+
+
+def counts():
+    """Those of `counting`, since the process began."""
+    return SimpleNamespace(**_extension.counts())
 
 
 def opened_cards():

@@ -167,10 +167,10 @@ def after_a_call(look, *words):
         return follow(options.config)
     (request, *_), _ = read_requests(options)
     with start_engine(options.config) as engine:
-        engine.choose_layout(request, 1, [])
-        engine.load(request.settings)
+        engine.choose_layout(request, 1)
+        engine.load(request)
         engine.submit([request], lambda _: None).future.result()
-        return engine._pool.run_on_all(lambda worker: look(worker.subject))
+        return engine.dispatcher.run_on_all(lambda worker: look(worker.subject))
 
 
 def _dtypes(runner):

@@ -13,7 +13,7 @@ import wrapper
 from tests.cli.test_batches import parsed, results_in
 from tests.cli.test_commands import after_a_call, assert_same, command, generate, inputs, saved  # noqa: F401
 from tests.hub import publish
-from tests.memory.test_mapped import backing_of
+from tests.loading.test_mapped import backing_of
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.single_file import original_weights, tiny_sdxl
@@ -116,14 +116,14 @@ def test_a_row_that_fails_is_named_and_the_rest_of_its_batch_and_the_run_are_mad
 
 
 def _failing_on_bad(*words):
-    stock = Runner.prepare
+    stock = Runner.run
 
-    def prepare(runner, call, texts):
-        if any(text.prompt == "bad" for text in texts):
+    def run(runner, job, listeners):
+        if "bad" in job.own["prompt"]:
             raise RuntimeError("No.")
-        return stock(runner, call, texts)
+        return stock(runner, job, listeners)
 
-    with patch.object(Runner, "prepare", prepare):
+    with patch.object(Runner, "run", run):
         return command(*words)
 
 

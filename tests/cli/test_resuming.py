@@ -20,7 +20,7 @@ from tests.tiny import modular
 from tests.tiny.parts import picture
 from wrapper import hub
 from wrapper.cli.options import parse
-from wrapper.engine.recording import Recorder
+from wrapper.engine.recording import content_now, named_by_source, recipe_of
 from wrapper.inputs import contents
 from wrapper.results.page import command_for
 from wrapper.results.records import Recipe, fingerprint, flags_that_remake
@@ -47,8 +47,11 @@ def retrain(file):
 
 
 def fingerprint_of(*words):
-    spec, call = resolved(*words)
-    return Recorder(spec).recipe(call).fingerprint("a", None, 0)
+    return recipe_for(*resolved(*words)).fingerprint("a", None, 0)
+
+
+def recipe_for(spec, call):
+    return recipe_of(spec.config, call, content_now, contents.sha256_of)
 
 
 @pytest.mark.parametrize("flag", ["--model", "--lora", "--transformer", "--controlnet", "--plan"])
@@ -64,6 +67,7 @@ def test_weights_are_known_by_their_content(saved, inputs, flag, tmp_path, monke
         "--controlnet": (tmp_path / "controlnet", tmp_path / "controlnet/diffusion_pytorch_model.safetensors"),
         "--plan": (tmp_path / "plan.py",) * 2,
     }[flag]
+    shutil.copy(model / "transformer/diffusion_pytorch_model.safetensors", tmp_path / "other.safetensors")
     words = ["--model", model, flag, source]
     first = fingerprint_of(*words)
     with patch.object(contents, "sha256_of", side_effect=AssertionError("It was read again.")):
@@ -136,8 +140,7 @@ def test_the_fingerprints_of_bcbd8cb_are_still_looked_for(saved, case, words, ex
         options = parse(words.split())
         publish(saved(case)[1], options.config.source)
         spec, call = resolved(*words.split())
-        recorder = Recorder(spec)
-        texts, negative = recorder.named_by_source(options.settings, recorder.recipe(call))
+        texts, negative = named_by_source(spec, options.settings, recipe_for(spec, call))
     assert expected in [fingerprint(text, "a cat", negative, 42) for text in texts]
 
 

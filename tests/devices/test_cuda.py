@@ -19,6 +19,7 @@ from wrapper.attention import kernels
 from wrapper.devices import current, transport, unusable
 from wrapper.devices.out_of_memory import is_out_of_memory
 from wrapper.memory import activations
+from wrapper.plans.geometry import Demand, Geometry
 
 
 @pytest.mark.simulated
@@ -89,16 +90,16 @@ def test_the_vaes_estimate_counts_the_buffer_of_torchs_own_conv3d(ranks, layout)
 
 def _vae_estimates():
     with torch.device("meta"):
-        geometry = activations.Geometry(None, diffusers.AutoencoderKLQwenImage().bfloat16())
+        geometry = Geometry(None, diffusers.AutoencoderKLQwenImage().bfloat16())
     estimates = []
     for version, hip in (("2.13.0", None), ("2.9.0", None), ("2.9.0", "7.0")):
-        activations._decoding_peak.cache_clear()
+        activations._decoding_trial.cache_clear()
         with (
             patch.object(torch, "__version__", type(torch.__version__)(version)),
             patch.object(torch.version, "hip", hip),
         ):
-            estimates.append(activations.of_vae(geometry, activations.Demand(1024, 1024))[0])
-    activations._decoding_peak.cache_clear()
+            estimates.append(activations.of_vae(geometry, Demand(1024, 1024))[0])
+    activations._decoding_trial.cache_clear()
     return estimates
 
 

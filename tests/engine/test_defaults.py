@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cards
 
 def resolved(*words):
     options = parse([str(word) for word in words])
-    spec = PipelineSpec(options.config)
+    spec = PipelineSpec(options.config, options.config.commits())
     checks.check_call(spec, call := call_for(spec, options.settings))
     return spec, call
 

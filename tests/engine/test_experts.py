@@ -1,5 +1,7 @@
 """Wan 2.2's two experts, through the command."""
 
+from unittest.mock import patch
+
 import diffusers
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.parity import TOLERANCE
 from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import picture
+from wrapper.engine import runner
 from wrapper.inputs.media import read_inputs
 from wrapper.wan.video_to_video import WanExpertsVideoToVideoPipeline
 
@@ -96,15 +99,14 @@ def test_single_files_and_a_cache_reach_both(ranks, words, tmp_path):
         save_file(getattr(pipe, name).state_dict(), file := tmp_path / f"{name}.safetensors")
         files += [f"--{name}", file]
     cache = ["--cache_method", "fbcache", "--cache_config", '{"threshold": 100}']
-    ((biases, skipped),) = ranks.run_uninitialised(
-        1, after_a_call, _biases_and_skips, *words, "--num_frames", 1, *files, *cache
-    )
+    ((biases, skipped),) = ranks.run_uninitialised(1, _biases_and_skips, *words, "--num_frames", 1, *files, *cache)
     assert biases == [1, 2] and skipped == (1, 2, 4, 5)  # Each computes its first step.
 
 
-def _biases_and_skips(runner):
-    biases = [getattr(runner.pipe, name).proj_out.bias[0].item() for name in EXPERTS]
-    return biases, wrapper.cache_summary(runner.pipe)[0].skipped_steps
+def _biases_and_skips(*words):
+    with patch.object(runner, "cache_summary", wraps=wrapper.cache_summary) as summary:
+        biases = after_a_call(lambda own: [getattr(own.pipe, name).proj_out.bias[0].item() for name in EXPERTS], *words)
+    return biases, wrapper.cache_summary(*summary.call_args.args)[0].skipped_steps
 
 
 def test_compiling_reaches_both(ranks, words, tmp_path):

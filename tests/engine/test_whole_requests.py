@@ -163,8 +163,8 @@ def _graphs_after_each_size(*words):
         if is_follower(config):
             return follow(config)
         with start_engine(config) as engine:
-            engine.choose_layout(request, 1, [])
-            engine.load(request.settings)
+            engine.choose_layout(request, 1)
+            engine.load(request)
             for height, prompt in ((176, request.prompt), (208, "an ox or a fox"), (256, "a fox, a cat")):
                 settings = replace(
                     request.settings, height=height, num_inference_steps=1, max_sequence_length=height // 8

@@ -11,11 +11,11 @@ from harness.tensors import randomise_zeros
 from tests.tiny import CASES
 from wrapper.distributed.mesh import current_mesh
 from wrapper.memory import activations
-from wrapper.memory.activations import Demand
 from wrapper.memory.choice import limit_giving
 from wrapper.memory.placement import placing_of
+from wrapper.plans.geometry import Demand
 
-KINDS = ("resident", "in turn", "rows", "shards", "streamed")
+KINDS = ("resident", "in turn", "modulation ahead", "shards", "streamed")
 
 
 @contextmanager
@@ -54,10 +54,12 @@ def load(name, folder, kind, **options):
 
 def lowered(pipe, kind):
     placing = placing_of(pipe)
+    if kind == "shards":  # A hook keeps the modulation from being computed ahead, which would need less than shards.
+        pipe.transformer.transformer_blocks[0].norm1.register_forward_hook(wrapper.tokenwise(lambda *_: None))
     placing.host_bandwidth = 1 if kind == "shards" else 1e15
-    placing.limit, placing.last = 1e9, None
+    placing.limit = 1e9
     placing.place(pipe, Demand(), current_mesh())
-    placing.limit, placing.last = limit_giving(kind, *placing.last[1:]), None
+    placing.limit = limit_giving(kind, placing.plan.sizes, placing.plan.machine)
     return pipe
 
 

@@ -19,12 +19,18 @@ FLUX = {
     "text_encoder": ModelSize("encoder", 9_527 * MB, (263 * MB,) + (386 * MB,) * 24, activations=50 * MB),
     "vae": ModelSize("other", 168 * MB, (68 * MB, 100 * MB), activations=3 * GB, divided_activations=3 * GB // 2),
 }
-PCIE = {"row_ranks": 2, "shard_ranks": 2, "link_bandwidth": 6e9, "host_bandwidth": 12e9}
+PCIE = {"shard_ranks": 2, "link_bandwidth": 6e9, "host_bandwidth": 12e9}
 
 
 @pytest.mark.parametrize(
     ("gigabytes", "link", "kind"),
-    [(80, 6e9, "resident"), (32, 6e9, "in turn"), (24, 6e9, "rows"), (16, 6e9, "streamed"), (17, 2e11, "shards")],
+    [
+        (80, 6e9, "resident"),
+        (32, 6e9, "in turn"),
+        (24, 6e9, "modulation ahead"),
+        (16, 6e9, "streamed"),
+        (17, 2e11, "shards"),
+    ],
 )
 def test_it_takes_the_fastest_that_fits(gigabytes, link, kind):
     placement = choose(FLUX, Machine(gigabytes * GB, **PCIE | {"link_bandwidth": link}))
@@ -34,7 +40,7 @@ def test_it_takes_the_fastest_that_fits(gigabytes, link, kind):
 def test_streamed_blocks_lie_evenly_among_those_that_are_kept():
     placement = choose(FLUX, Machine(16 * GB, **PCIE))
     streamed = set(range(57)) - placement.kept["transformer"]
-    assert len(streamed) == placement.streamed_blocks > 15 and placement.divides_rows and 0 not in streamed
+    assert len(streamed) == placement.streamed_blocks > 10 and placement.modulates_ahead and 0 not in streamed
     assert not any({index + 1} <= streamed for index in streamed)
     assert 16 * GB - placement.peak < 680 * MB / (1 - RESERVE)
 
@@ -44,8 +50,8 @@ def test_the_vae_is_divided_only_if_it_would_not_fit():
 
 
 def test_if_nothing_fits_it_says_what_would():
-    with pytest.raises(wrapper.UsageError, match=r"needs about 2\.2 GB of each card.* the limit is 2\.0 GB"):
-        choose(FLUX, Machine(2 * GB, **PCIE))
+    with pytest.raises(wrapper.UsageError, match=r"needs about 1\.9 GB of each card.* the limit is 1\.5 GB"):
+        choose(FLUX, Machine(1.5 * GB, **PCIE))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -60,7 +66,7 @@ def test_drawn_models_stay_within_the_limit_and_more_room_is_never_slower(seed):
 
     roles = ["expert", *draw.choices(["expert", "companion", "encoder", "other"], k=draw.randint(0, 4))]
     models = {str(index): model(role) for index, role in enumerate(roles)}
-    machine = Machine(0, draw.randint(1, 4), draw.randint(1, 4), draw.choice([1e9, 1e11]), 1e10)
+    machine = Machine(0, draw.randint(1, 4), draw.choice([1e9, 1e11]), 1e10)
     limits = sorted(least_peak(models, machine) + 1 + draw.randint(0, 99) ** 2 * MB for _ in range(6))
     placements = [choose(models, machine._replace(limit=limit)) for limit in limits]
     assert all(placement.peak <= limit + 1 for placement, limit in zip(placements, limits, strict=True))

@@ -11,7 +11,6 @@ from harness import ranks as rank_process
 from harness.tensors import distance, noise
 from tests.memory import placed
 from tests.memory.placed import build, kind_of, only_weights_count
-from tests.memory.test_placement import folders  # noqa: F401
 from tests.parity import TOLERANCE, result_of
 from wrapper.memory.placement import placing_of
 
@@ -19,7 +18,7 @@ pytestmark = [pytest.mark.cards, pytest.mark.parametrize("layout", ["U2"])]
 
 
 @pytest.mark.parametrize(("name", "model"), [("wan-two-experts", "transformer_2"), ("flux-controlnet", "transformer")])
-def test_streamed_models_whose_blocks_differ_in_size(ranks, layout, name, model, folders):  # noqa: F811
+def test_streamed_models_whose_blocks_differ_in_size(ranks, layout, name, model, folders):
     assert max(ranks.run(layout, _with_a_wide_lora, name, model, folders(name))) < TOLERANCE
 
 
@@ -37,7 +36,7 @@ def _with_a_wide_lora(name, model, folder):
     return distance(*(result_of(name, pipe) for pipe in pipes))
 
 
-def test_a_limit_holds_only_within_the_calls_of_its_pipeline(ranks, layout, folders):  # noqa: F811
+def test_a_limit_holds_only_within_the_calls_of_its_pipeline(ranks, layout, folders):
     for within, afterwards, later_limit in ranks.run(layout, _caps, folders("flux")):
         assert within < 0.1 and afterwards == 1 and later_limit > 1e9
 
@@ -61,7 +60,7 @@ def _caps(folder):
         "NCCL error: unhandled cuda error. Last error: Cuda failure 2 'out of memory'",
     ],
 )
-def test_each_librarys_shortage_steps_down_and_is_forgotten(ranks, layout, message, folders):  # noqa: F811
+def test_each_librarys_shortage_steps_down_and_is_forgotten(ranks, layout, message, folders):
     for kinds in ranks.run(layout, _after_a_passing_shortage, folders("flux"), message, 6 if "NCCL" in message else 1):
         assert kinds[0] != "resident" and (len(kinds) == 1 or kinds[-1] == "resident")
 
@@ -93,7 +92,7 @@ def card_with_room(size):
 
 
 @pytest.mark.simulated
-def test_a_model_that_was_streamed_is_restored_to_the_host(ranks, layout, folders):  # noqa: F811
+def test_a_model_that_was_streamed_is_restored_to_the_host(ranks, layout, folders):
     for devices, error in ranks.run(layout, _restored, folders("flux")):
         assert devices == {"cpu"} and error < TOLERANCE
 

@@ -3,10 +3,10 @@
 import copy
 import itertools
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import diffusers
-import gguf
 import pytest
 import torch
 
@@ -19,27 +19,18 @@ from tests.memory.placed import KINDS, build, kind_of, only_weights_count
 from tests.parity import TOLERANCE, call, error_of, outcome, result_of
 from tests.runtime.test_changes import _lora_weights
 from wrapper.distributed.mesh import current_mesh
-from wrapper.memory import activations, mapped
+from wrapper.loading.component import Component
+from wrapper.memory import activations
 from wrapper.memory.blocks import is_on_card, size_in, slots_of
 from wrapper.memory.choice import RESERVE, least_peak
 from wrapper.memory.placement import placing_of
+from wrapper.memory.survey import named_models, parts_of
+from wrapper.plans.geometry import Demand, Geometry
 from wrapper.runtime.adapter import models_of
 
 pytestmark = pytest.mark.cards
 
 PIXELS = {"output_type": "pt"}
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("placed")
-
-    def folder_of(name):
-        if not (root / name).exists():
-            build(name).save_pretrained(root / name)
-        return root / name
-
-    return folder_of
 
 
 @rank_process.once
@@ -51,15 +42,28 @@ def stock_result(name):
     return stock_call(name)[0]
 
 
-@pytest.mark.parametrize("layout", some_of(["U1", "U2", "U3", "C2", "C2xU2"], "U2", "C2"))
-@pytest.mark.parametrize("name", ["flux-controlnet", "qwen", "wan-two-experts", "zimage", "sdxl"])
+_USUAL = {"flux-controlnet": "U2", "qwen": "U2 C2", "wan-two-experts": "C2", "zimage": "U2", "sdxl": "U2"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [
+        pytest.param(layout, name, marks=() if layout in usual.split() else pytest.mark.exhaustive)
+        for layout in ("U1", "U2", "U3", "C2", "C2xU2")
+        for name, usual in _USUAL.items()
+    ],
+)
 def test_each_placement_is_exact_and_keeps_to_its_room(ranks, layout, name, folders):
-    has_rows = name in ("flux-controlnet", "qwen") and "U" in layout and layout != "U1"
-    kinds = ["resident", "in turn", "streamed", *["rows"] * has_rows]
+    kinds = ["resident", "in turn", "streamed"] + (["modulation ahead"] if name in ("flux-controlnet", "qwen") else [])
     for results in ranks.run(layout, _in_each_placement, name, folders(name), kinds):
         assert list(results) == kinds
         assert all(result.distance < TOLERANCE and 0 < used <= 1 for result, used in results.values()), results
         assert all(result.work < 1.6 / rank_process.replica_size(layout) for result, _ in results.values()), results
+
+
+def weights_on_the_card(pipe):
+    slots = itertools.chain(*map(slots_of, models_of(pipe).values()))
+    return size_in(slot for slot in slots if slot.weight.device == rank_process.world.device)
 
 
 @only_weights_count()
@@ -70,10 +74,11 @@ def _in_each_placement(name, folder, kinds):
 
         @wrapper.tokenwise
         def weigh(*_, held=held):
-            slots = itertools.chain(*map(slots_of, models_of(pipe).values()))
-            held.append(size_in(slot for slot in slots if is_on_card(slot.weight, rank_process.world.device)))
+            held.append(weights_on_the_card(pipe))
 
-        handles = [model.register_forward_hook(weigh) for model in (*models_of(pipe).values(), pipe.vae.decoder)]
+        # A block's hook also sees the blocks that are being streamed.
+        blocks = [block for parts in parts_of(named_models(pipe), {}).values() for block in parts.blocks[-2:]]
+        handles = [block.register_forward_hook(weigh) for block in blocks]
         result = outcome(call(name, pipe, **PIXELS), stock_call(name))
         results[kind_of(pipe)] = result, max(held) / (placing.limit * (1 - RESERVE))
         for handle in handles:
@@ -83,7 +88,7 @@ def _in_each_placement(name, folder, kinds):
 
 def _with_a_lora(pipe):
     weights = _lora_weights("flux", 0)
-    for key, size in (("A", (2, 32)), ("B", (192, 2))):  # It modulates, so it may be divided by rows.
+    for key, size in (("A", (2, 32)), ("B", (192, 2))):  # It modulates, so it may be computed ahead.
         weights[f"transformer.transformer_blocks.0.norm1.linear.lora_{key}.weight"] = torch.full(size, 0.2)
     pipe.load_lora_weights(weights, adapter_name="a")
 
@@ -97,7 +102,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("layout", some_of(["U2", "C2xU2"], "U2"))
-@pytest.mark.parametrize("kind", some_of(KINDS, "in turn", "shards", "streamed"))
+@pytest.mark.parametrize("kind", some_of(KINDS, "modulation ahead", "shards", "streamed"))
 def test_loras_caches_guidance_and_edits(ranks, layout, kind, folders):
     for errors, kinds in ranks.run(layout, _changed, folders("flux"), kind):
         assert max(errors) < TOLERANCE and kinds[0] == kind, errors
@@ -114,7 +119,7 @@ def _changed(folder, kind):
     compare()
     for change in list(CHANGES.values())[: 2 if kind == "shards" else None]:  # Shards cannot be fused.
         change(pipe), change(stock)
-        placed.lowered(pipe, kind) if kind in ("rows", "shards") else None
+        placed.lowered(pipe, kind) if kind in ("modulation ahead", "shards") else None
         compare()
     placed.lowered(pipe, "streamed")  # What was edited on the card now leaves it.
     compare()
@@ -134,7 +139,7 @@ def _compiled(folder):
     torch.compiler.reset()
     pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=lambda graph, _: graphs.append(0) or graph)
     call = {"negative_prompt_embeds": None, "negative_prompt_embeds_mask": None}
-    for kind in ("streamed", "rows"):
+    for kind in ("streamed", "modulation ahead"):
         with rank_process.untraced():
             errors.append(
                 distance(*(result_of("qwen", each, **call) for each in (placed.lowered(pipe, kind), build("qwen"))))
@@ -144,41 +149,7 @@ def _compiled(folder):
 
 
 @pytest.mark.parametrize("layout", ["U2"])
-def test_gguf_weights_stream(ranks, layout, folders, tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "flux")
-    for name, weight in build("flux").transformer.state_dict().items():
-        if "blocks" in name and weight.ndim == 2 and weight.shape[1] % 32 == 0:
-            kind = gguf.GGMLQuantizationType.Q8_0
-            writer.add_tensor(name, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
-        else:
-            writer.add_tensor(name, weight.numpy())
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    for error, effect, kind in ranks.run(layout, _from_gguf, folders("flux"), str(tmp_path / "model.gguf")):
-        assert error < TOLERANCE < effect < 0.1 and kind == "streamed"
-
-
-@only_weights_count()
-def _from_gguf(folder, file):
-    stock, place, model_class = (
-        build("flux"),
-        {"config": str(folder), "subfolder": "transformer"},
-        diffusers.FluxTransformer2DModel,
-    )
-    quantisation = diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32)
-    stock.transformer = model_class.from_single_file(file, quantization_config=quantisation, **place).to(stock.device)
-    pipe = placed.load(
-        "flux", folder, "streamed", transformer=mapped.map_single_file(model_class, file, torch.float32, **place)
-    )
-    expected = result_of("flux", stock, **PIXELS)
-    return (
-        distance(result_of("flux", pipe, **PIXELS), expected),
-        distance(expected, stock_result("flux")),
-        kind_of(pipe),
-    )
-
-
-@pytest.mark.parametrize("layout", ["U2"])
-@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+@pytest.mark.parametrize("quantize", ["int8", "fp8", "w8a8_int8", "w8a8_fp8"])
 def test_quantised_weights_are_torchaos_and_stream(ranks, layout, quantize, folders):
     for errors, effect in ranks.run(layout, _quantised, folders("flux"), quantize):
         assert max(errors) < TOLERANCE < effect < 0.1
@@ -186,13 +157,17 @@ def test_quantised_weights_are_torchaos_and_stream(ranks, layout, quantize, fold
 
 @only_weights_count()
 def _quantised(folder, kind):
-    from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
+    from torchao import quantization
 
+    config = {
+        "int8": quantization.Int8WeightOnlyConfig,
+        "fp8": quantization.Float8WeightOnlyConfig,
+        "w8a8_int8": quantization.Int8DynamicActivationInt8WeightConfig,
+        "w8a8_fp8": partial(quantization.Float8DynamicActivationFloat8WeightConfig, granularity=quantization.PerRow()),
+    }[kind]
     stock, pipe = build("flux"), placed.load("flux", folder, "resident", quantize=kind)
     for blocks in (stock.transformer.transformer_blocks, stock.transformer.single_transformer_blocks):
-        quantize_(
-            blocks, (Int8WeightOnlyConfig if kind == "int8" else Float8WeightOnlyConfig)(set_inductor_config=False)
-        )
+        quantization.quantize_(blocks, config(set_inductor_config=False))
     expected = result_of("flux", stock, **PIXELS)
     results = [result_of("flux", placed.lowered(pipe, each), **PIXELS) for each in ("resident", "streamed")]
     return [distance(result, expected) for result in results], distance(expected, stock_result("flux"))
@@ -201,7 +176,7 @@ def _quantised(folder, kind):
 @pytest.mark.parametrize("layout", ["U2"])
 @pytest.mark.parametrize(
     ("kind", "failing"),
-    [("resident", [0, 1]), ("shards", [0]), pytest.param("rows", [1], marks=pytest.mark.exhaustive)],
+    [("resident", [0, 1]), ("shards", [0]), pytest.param("modulation ahead", [1], marks=pytest.mark.exhaustive)],
 )
 def test_a_call_that_runs_out_of_memory_steps_down_and_is_repeated(ranks, layout, kind, failing, folders):
     for error, peaks, last_error in ranks.run(layout, _out_of_memory, folders("flux"), kind, failing):
@@ -243,7 +218,7 @@ def _sizes(folder):
         sizes = {"height": 256, "width": 256, "num_inference_steps": 1, **PIXELS}
         result = result_of("flux", pipe, **sizes)
         placements.append((placing.placement.kind, placing.placement.divides_vae))
-        placing.limit, placing.last = 0.8 * placing.placement.peak, None
+        placing.limit = 0.8 * placing.placement.peak
     latents = torch.ones(1, pipe.vae.config.latent_channels, 4, 4, device=rank_process.world.device)
     with torch.no_grad():
         is_decoded_alone = rank_process.world.rank > 0 or bool(pipe.vae.decode(latents).sample.isfinite().all())
@@ -267,7 +242,7 @@ def _short_of_room(folder):
         for _ in range(2):
             result = result_of("flux", pipe, **size)
             shares.append(mesh.replica_grid.shares.weights)
-            placing.limit, placing.last = least_peak(*placing.last[1:]) - 1, None
+            placing.limit = least_peak(placing.plan.sizes, placing.plan.machine) - 1
     return shares, distance(result, result_of("flux", build("flux"), **size))
 
 
@@ -278,7 +253,7 @@ def test_a_limit_that_nothing_fits_is_refused_before_any_weight_is_read(ranks, l
 
 
 def _refusals(folder):
-    with patch.object(mapped, "safe_open", side_effect=AssertionError):
+    with patch.object(Component, "load", side_effect=AssertionError):
         options = [{"memory_limit": "10KB"}, {"memory_limit": 20}, {"quantize": "int8"}]
         return [error_of(wrapper.load_pipeline, folder, **each) for each in options]
 
@@ -308,6 +283,6 @@ def _outside_a_call(folder):
 @pytest.mark.parametrize("kind", ["AutoencoderKL", "AutoencoderKLWan", "AutoencoderKLQwenImage"])
 def test_the_main_vaes_are_tried_on_the_meta_device(kind):
     with torch.device("meta"):
-        geometry = activations.Geometry(None, getattr(diffusers, kind)())
-    small, large = (activations.of_vae(geometry, activations.Demand(side, side))[0] for side in (256, 512))
+        geometry = Geometry(None, getattr(diffusers, kind)())
+    small, large = (activations.of_vae(geometry, Demand(side, side))[0] for side in (256, 512))
     assert large == 4 * small > 0

@@ -224,3 +224,17 @@ def test_a_file_is_imported_only_when_its_model_is_met():
         subprocess.check_output([sys.executable, "-c", code], env=os.environ | forks.COLD, text=True).strip()
         == "['wrapper.refused']"
     )
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_allegro_on_ranks_with_one_token_each(ranks, layout):
+    assert max(ranks.run(layout, _allegro_with_two_tokens)) < TOLERANCE
+
+
+@torch.no_grad()
+def _allegro_with_two_tokens():
+    forward, (tables, places) = FORWARDS["allegro"], FORWARDS["allegro"].arguments["image_rotary_emb"]
+    own = {"hidden_states": noise(2, 4, 1, 2, 4), "image_rotary_emb": (tables, [axis[:, :2] for axis in places])}
+    own |= {"encoder_hidden_states": noise(2, 7, 16), "timestep": noise(2)}
+    models = wrapper.parallelize(forward.build()), forward.build()
+    return distance(*(model.to(rank_process.world.device)(**on_device(own))[0] for model in models))

@@ -36,9 +36,10 @@ from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import half_mask, picture
 from wrapper.client import calls
-from wrapper.client.choices import Choices
-from wrapper.client.records import Origin
-from wrapper.client.served import Served
+from wrapper.client.arguments import Asked
+from wrapper.engine.config import EngineConfig
+from wrapper.engine.preparing import Start
+from wrapper.engine.runner import Runner
 from wrapper.pool import wire
 
 SIZE = {"height": 80, "width": 48, "num_inference_steps": 3, "max_sequence_length": 8, "output_type": "pt"}
@@ -95,6 +96,15 @@ def test_without_a_generator_the_callers_seed_decides(pipe):
     first, second = (pipe("a cat", **SIZE).images for _ in range(2))
     torch.manual_seed(0)
     assert torch.equal(pipe("a cat", **SIZE).images, first) and not torch.equal(first, second)
+
+
+def test_queued_calls_cannot_share_a_generator_unless_it_is_seeded_for_each(pipe):
+    endless, generator = pipe.submit("a", **SIZE | {"num_inference_steps": 100_000}), seeded(0)
+    futures = [pipe.submit("a cat", **SIZE, generator=generator.manual_seed(seed)) for seed in (0, 1, 0)]
+    assert "share a generator" in error_of(pipe.submit, "a cat", **SIZE, generator=generator)
+    endless.cancel()
+    first, second, third = (future.result(60).images for future in futures)
+    assert first.equal(third) and not first.equal(second)
 
 
 def test_threads_each_get_their_own_result(pipe):
@@ -443,21 +453,24 @@ def test_values_arrive_as_they_left(family, length):
     assert isinstance(arrived[0], np.ndarray) and arrived[0].flags.writeable
 
 
-@pytest.mark.parametrize("layout", ["U2"])
-def test_text_is_encoded_once_for_each_lora_until_the_users_code_has_had_the_pipeline(ranks, layout, loras):
-    assert ranks.run(layout, _encodings, loras[0]) == [[1, 0, 1, 0, 1, 1, 1, 1]] * 2
+@pytest.mark.parametrize("layout", ["U1"])
+def test_text_is_encoded_once_for_each_lora_until_the_users_code_has_had_the_pipeline(ranks, layout, folders, loras):
+    assert ranks.run(layout, _encodings, folders("flux"), loras[0]) == [[1, 0, 1, 0, 1, 1, 1, 1]]
 
 
-def _encodings(lora):
-    def count(pipe, **arguments):
-        choices, encodings = Choices.taken_from(arguments, None), []
-        worker = SimpleNamespace(subject=pipe, world=rank_process.world, after_step=lambda _: None)
-        with pipe._pipe.text_encoder_2.register_forward_hook(lambda *_: encodings.append(0)):
-            calls.Call(("a cat",), SIZE | arguments, choices, Origin({}, ()), 0)(worker)
+def _encodings(folder, lora):
+    def count(runner, **arguments):
+        encodings = []
+        worker = SimpleNamespace(subject=runner, world=rank_process.world, after_step=lambda _: None)
+        with runner.pipe.text_encoder_2.register_forward_hook(lambda *_: encodings.append(0)):
+            calls.Calling([Asked.of(("a cat",), SIZE | arguments, None, ())])(worker)
         return len(encodings)
 
-    pipe, other = (Served(wrapper.parallelize(CASES["flux"].build()), is_stock=True) for _ in range(2))
-    counts = [count(pipe), count(pipe), count(pipe, lora=lora), count(pipe, lora=lora)]
-    counts += [count(pipe, callback_on_step_end=lambda *given: given[-1]), count(pipe), count(other)]
-    other.plain()
+    runner, other = (
+        Runner(EngineConfig(str(folder), dtype="float32"), Start({str(folder): None}), rank_process.world)
+        for _ in range(2)
+    )
+    counts = [count(runner), count(runner), count(runner, lora=lora), count(runner, lora=lora)]
+    counts += [count(runner, callback_on_step_end=lambda *given: given[-1]), count(runner), count(other)]
+    other.hand_over()
     return [*counts, count(other)]

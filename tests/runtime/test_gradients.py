@@ -1,5 +1,7 @@
 """Training through a wrapped transformer."""
 
+import itertools
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -22,8 +24,9 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("layout", ["U2", "R3", "U2xR2"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("layout", "name"), [*itertools.product(["U2", "R3", "U2xR2"], CALLS), ("C2", "flux"), ("C2xU2", "qwen")]
+)
 def test_averaged_gradients_equal_those_of_one_rank(ranks, layout, name):
     for distances in ranks.run(layout, _gradients, name):
         assert len(distances) == 6 and all(item < TOLERANCE for item in distances)
@@ -63,3 +66,26 @@ def _with_and_without_checkpointing(name, wrap=False):
 
 def _carries_tokens(leaf):
     return isinstance(leaf, torch.Tensor) and leaf.is_floating_point() and (leaf.ndim > 2 or leaf.shape[-1] == 16)
+
+
+@pytest.mark.parametrize("layout", ["U2"])
+def test_dropout_is_independent_on_each_rank_and_the_same_when_it_is_recomputed(ranks, layout):
+    (first, error, state), (second, _, other_state) = ranks.run(layout, _with_dropout)
+    assert 0.4 < (first[0] == second[0]).float().mean() < 0.6 and not first[0].equal(first[1])
+    assert error < TOLERANCE and state.equal(other_state)
+
+
+def _with_dropout():
+    model, masks, gradients = (pipe := build("flux")).transformer, [], []
+    args, kwargs = forward_arguments("flux", pipe, grid=(4, 4))
+    model.add_adapter(LoraConfig(r=2, target_modules=["to_q"], lora_dropout=0.5))
+    randomise_zeros(wrapper.parallelize(pipe).transformer.train())
+    dropout = model.transformer_blocks[0].attn.to_q.lora_dropout["default"]
+    dropout.register_forward_hook(wrapper.tokenwise(lambda _, __, output: masks.append((output == 0).cpu())))
+    for _ in range(2):
+        torch.manual_seed(0)
+        loss = sum(model(*args, **kwargs)[0].square().sum() for _ in range(2))
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        gradients.append(torch.cat([item.flatten() for item in torch.autograd.grad(loss, trained)]))
+        model.enable_gradient_checkpointing()
+    return masks[:2], distance(*gradients), torch.get_rng_state()

@@ -72,7 +72,7 @@ def test_several_results_each_with_its_seed_and_in_another_format(server):
 
 
 def test_what_open_webui_and_librechat_send(server):
-    web_ui = {"model": "anything", "prompt": "a cat", "n": 1, "size": "64x32", "response_format": "b64_json"}
+    web_ui = {"model": "dall-e-2", "prompt": "a cat", "n": 1, "size": "64x32", "response_format": "b64_json"}
     libre = {"model": "gpt-image-1", "prompt": "a cat", "n": 1, "output_format": "jpeg", "output_compression": None}
     libre |= dict.fromkeys(("size", "quality", "background"), "auto")
     replies = [server.send("/v1/images/generations?api-version=1", body)[2] for body in (web_ui, libre)]
@@ -192,8 +192,9 @@ def test_a_request_chooses_its_scheduler_and_its_cache_for_itself_alone(server):
     pipe, steps = CASES["flux"].build(), {"num_inference_steps": 6}
     cached = server.draw(seed=0, cache_method="fbcache", cache_config={"threshold": 9}, **steps)
     assert is_same(cached, stock(pipe=wrapper.enable_cache(pipe, wrapper.FirstBlockCache(threshold=9)), **steps))
-    wrapper.disable_cache(pipe).scheduler = diffusers.FlowMatchLCMScheduler.from_config(pipe.scheduler.config)
-    assert is_same(server.draw(seed=0, scheduler="FlowMatchLCMScheduler"), stock(pipe=pipe))
+    wrapper.disable_cache(pipe).scheduler = pipe.scheduler.from_config(pipe.scheduler.config, shift=4.0)
+    own = {"scheduler": "FlowMatchEulerDiscreteScheduler", "scheduler_config": {"shift": 4}}
+    assert is_same(server.draw(seed=0, **own), stock(pipe=pipe))
     assert is_same(plain := server.draw(seed=0, **steps), stock(**steps)) and not is_same(plain, cached)
 
 

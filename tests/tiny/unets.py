@@ -7,7 +7,7 @@ from tests.tiny import parts
 from tests.tiny.parts import WIDTH, Case, half_mask, other_picture, picture
 
 
-def stable_diffusion(xl=False, controlnets=0, in_channels=4, heads=2):
+def stable_diffusion(xl=False, controlnets=0, in_channels=4, heads=2, union=False):
     clip = CLIPTextConfig(**parts.CLIP, projection_dim=WIDTH)
     shape = {
         "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
@@ -21,9 +21,11 @@ def stable_diffusion(xl=False, controlnets=0, in_channels=4, heads=2):
     if xl:
         shape |= {"addition_embed_type": "text_time", "addition_time_embed_dim": 4}
         shape["projection_class_embeddings_input_dim"] = 6 * 4 + WIDTH
-    nets = [
-        diffusers.ControlNetModel(**shape, conditioning_embedding_out_channels=(4,) * 4) for _ in range(controlnets)
-    ]
+    own = {"conditioning_embedding_out_channels": (4,) * 4}
+    if union:
+        own |= {"num_trans_channel": 8, "num_trans_head": 2, "num_proj_channel": 8}
+    kind = diffusers.ControlNetUnionModel if union else diffusers.ControlNetModel
+    nets = [kind(**shape, **own) for _ in range(controlnets)]
     up_blocks = ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D")
     return {
         "unet": diffusers.UNet2DConditionModel(
@@ -57,3 +59,12 @@ for _name, _prefix in (("sdxl", "StableDiffusionXL"), ("sd", "StableDiffusion"))
     ):
         _class = f"{_prefix}{_kind}Pipeline"
         CASES[_name + _suffix] = Case(_class, stable_diffusion, _arguments, {"xl": _name == "sdxl", **_settings})
+
+
+_UNION = {**_IMAGES, "control_image": lambda **size: [picture(**size), other_picture(**size)], "control_mode": [0, 3]}
+for _suffix, _kind in (("", ""), ("-img2img", "Img2Img"), ("-inpaint", "Inpaint")):
+    _class, _settings = (
+        f"StableDiffusionXLControlNetUnion{_kind}Pipeline",
+        {"xl": True, "controlnets": 1, "union": True},
+    )
+    CASES[f"sdxl-union{_suffix}"] = Case(_class, stable_diffusion, _UNION, _settings)

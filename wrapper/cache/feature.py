@@ -13,7 +13,7 @@ from ..plans.language import Blocks
 from ..plans.paths import find
 from ..plans.validation import validate_blocks
 from ..runtime.adapter import refuse_whole_compilation, required_denoisers
-from ..runtime.features import Feature, feature_of
+from ..runtime.features import Feature, Stage, feature_of
 from ..runtime.forward import Forward
 from ..runtime.hooks import attached
 from ..wrapping.division import plan_of
@@ -34,6 +34,7 @@ class BranchSummary:
 
 
 class _Caching(Feature):
+    stage = Stage.CACHE
     needs_ranks, remembers_steps = False, True
 
     def __init__(self, cache: Cache) -> None:
@@ -47,9 +48,11 @@ class _Caching(Feature):
 
     def apply(self, pipe: DiffusionPipeline) -> None:
         self.blocks = {model: self._blocks_of(pipe, model) for model in required_denoisers(pipe)}
-        self.record = {}
         for model in self.blocks:
             ParallelModel.on(model)
+
+    def begin_call(self, pipe: DiffusionPipeline, mesh: Mesh) -> None:
+        self.record = {}
 
     def _blocks_of(self, pipe: DiffusionPipeline, model: nn.Module) -> list[tuple[nn.Module, Blocks]]:
         plan, policy, name = plan_of(model, pipe), self.cache.policy(), type(model).__name__

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import webencodings
 
+from ..costs import CARDS
 from ..engine.declarations import COUNT, NATURAL, Range, declaring
 from ..engine.request import WHAT_TO_MAKE
 from ..errors import UsageError
@@ -41,7 +42,14 @@ class Batch:
     task: str | None = _work(None, "checked against the inputs, which decide", choices=("t2i", "t2v", "i2i", "i2v"))
     output_directory: str = _work(".", "for the results", metavar="FOLDER")
 
-    batch_size: int = _speed(1, "prompts in one call, each with its own noise", limit=Range(int, 1, 1024))
+    batch_size: int | None = _speed(
+        None,
+        "results in one call, each with its own noise (1, or more where blocks are streamed)",
+        limit=Range(int, 1, 1024),
+    )
+    card: str | None = _speed(
+        None, "for `plan`, in place of the cards that are here", choices=tuple(CARDS), read=str.lower
+    )
     num_iterations: int = _speed(1, "how often to make and time each result", limit=COUNT)
     warmup_calls: int | None = _speed(
         None, "untimed calls before the first (a server makes a short one)", limit=NATURAL

@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..aliases import RECIPES
+from ..degrees import Degrees, check_shares
 from ..engine.config import EngineConfig
 from ..engine.declarations import declarations_of
-from ..engine.request import Settings, split_expert
+from ..engine.request import Settings
 from ..errors import UsageError
+from ..hub import split_expert
 from ..inputs.contents import is_all_here
-from ..results.listing import read_entries
+from ..results.listing import Entry, read_entries
 from ..results.records import NAMING_WEIGHTS, listed, words_for
 from ..screen import say
 from . import flags
@@ -23,19 +26,22 @@ from .rows import Row
 _OF_THE_RUN = [name for name, declared in declarations_of(EngineConfig).items() if declared.is_decisive]
 _OF_A_ROW = list(declarations_of(Settings))
 _KNOWN = {*_OF_THE_RUN, *_OF_A_ROW, "prompt", "negative_prompt", "seed", "input"}
+_MOST_RANKS = 4096
+_PUBLISHED = {lora for _, flags in RECIPES.values() for lora in flags.get("lora", ())}  # A recipe brings these anyway.
 _GOES_WITH = {"lora_scale": "lora", "cache_config": "cache_method", "model_config": "model"}
 
 
-def rows_from_records(asked: Namespace) -> list[Row]:
-    """It also gives `asked` the model's flags that the user has left to the records."""
+def rows_from_records(asked: Namespace) -> tuple[list[Row], tuple[Degrees, tuple[int, ...]] | None]:
+    """With their layout and shares. It also gives `asked` the model's flags that the user has left to the records."""
     if asked.dataset_path or len(asked.prompt or ()) > 1 or len(asked.negative_prompt or ()) > 1:
         raise UsageError("With --from, give no sheet, and at most one --prompt and one --negative_prompt.")
     redraws = asked.input_images == [asked.records]
     asked.input_images = None if redraws else asked.input_images
     parser, rows, of_the_run = flags.build_parser(), [], None
-    for file, recorded in _records_in(Path(asked.records)):
+    records = _records_in(Path(asked.records))
+    for file, entry in records:
         try:
-            own = _left_to_the_record(recorded, asked, parser)
+            own = _left_to_the_record(entry.flags, asked, parser)
             rows.append(_row(file, own, asked, redraws))
         except UsageError as error:
             raise UsageError(f"The record of {file}: {error}") from None
@@ -46,10 +52,23 @@ def rows_from_records(asked: Namespace) -> list[Row]:
                 f"The record of {file} has another --{name} than the first. Give that flag, or split them."
             )
     vars(asked).update(of_the_run or {})
-    return rows
+    layouts = {_layout_of(entry) for _, entry in records} - {None}
+    if len(layouts) > 1:
+        say("Note: The records have several layouts, so the results may differ from theirs by rounding.")
+    return rows, layouts.pop() if len(layouts) == 1 else None
 
 
-def _records_in(path: Path) -> list[tuple[Path, dict[str, Any]]]:
+def _layout_of(entry: Entry) -> tuple[Degrees, tuple[int, ...]] | None:
+    """Of one replica."""
+    try:
+        degrees = Degrees(**entry.division[0] | {"data_parallel_degree": 1})
+        check_shares(entry.division[1], degrees)
+    except (TypeError, UsageError):
+        return None
+    return degrees, tuple(entry.division[1] or [1] * min(degrees.ranks, _MOST_RANKS))
+
+
+def _records_in(path: Path) -> list[tuple[Path, Entry]]:
     if not path.exists():
         raise UsageError(f"--from needs a result or a folder of them, and there is none at {str(path)!r}.")
     files = sorted(path.iterdir()) if path.is_dir() else [path]
@@ -59,7 +78,7 @@ def _records_in(path: Path) -> list[tuple[Path, dict[str, Any]]]:
         raise UsageError(f"{path} has no PNG or MP4 with a record. An editor or a web site may have dropped it.")
     for entry in filter(lambda entry: entry.unrecorded, entries):
         say(f"Note: The record of {entry.name} lacks {entry.unrecorded!r:.200}, so its result will differ.")
-    return [(folder / entry.name, entry.flags) for entry in entries]
+    return [(folder / entry.name, entry) for entry in entries]
 
 
 def _left_to_the_record(recorded: dict[str, Any], asked: Namespace, parser: ArgumentParser) -> dict[str, Any]:
@@ -88,7 +107,9 @@ def _is_harmless(name: str, value: Any, own: dict[str, Any]) -> bool:
         return "hub" not in value
     if name == "model" and Path(value).is_file() and "model_config" not in own:
         return False  # Its configuration would be downloaded.
-    return name not in NAMING_WEIGHTS or all(is_all_here(split_expert(item)[1]) for item in listed(value))
+    return name not in NAMING_WEIGHTS or all(
+        item in _PUBLISHED or is_all_here(split_expert(item)[1]) for item in listed(value)
+    )
 
 
 def _row(file: Path, own: dict[str, Any], asked: Namespace, redraws: bool) -> Row:
@@ -104,6 +125,8 @@ def _settings(own: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         value = own[name]
         if name == "pipeline_arguments":
             yield from ((f"arguments.{key}", json.dumps(item)) for key, item in value.items())
+        elif name == "scheduler_config":
+            yield from ((f"scheduler.{key}", json.dumps(item)) for key, item in value.items())
         elif name == "cache_config":
             yield from (
                 (f"cache.{key}", item if isinstance(item, float | int | None) else str(item))

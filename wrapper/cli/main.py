@@ -10,7 +10,7 @@ from pathlib import Path
 from ..engine.starting import follow, is_follower
 from ..errors import RankTraceback, WrapperError
 from ..processes import import_quietly
-from ..screen import only_our_lines
+from ..screen import forgive_the_screen, only_our_lines
 from .options import Options, parse, ranks_for_doctor
 from .requests import read_requests
 from .stopping import Stopped, stopping_on_signals
@@ -21,6 +21,7 @@ def main(words: Sequence[str] | None = None) -> int:
         words = sys.argv[1:]
         # Python's own handler would wait for a collective to return, and print a traceback on every rank.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        forgive_the_screen()
     verbose = "--verbose" in words
     try:
         with only_our_lines(verbose):

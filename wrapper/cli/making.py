@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..engine.recording import context_of
 from ..engine.request import Request
 from ..errors import RankError, RankTimeoutError, StateError, UsageError
 from ..results.folder import Folder, claiming, key, write_whole
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from ..engine.engine import Engine
 
 _CALLS_FOR_A_REPLICA = 2  # One runs while the one before it is encoded and saved.
+_FORESEEN = 256  # requests, among which the next prompts are looked for
 _MOST_FIRST_FAILURES = 20  # before any result, after which the cause is taken to be the flags
 
 
@@ -39,6 +41,7 @@ class Making:
         self, engine: "Engine", batch: Batch, requests: Sequence[Request], ledger: Ledger, folder: Folder
     ) -> None:
         self._engine, self._batch, self._requests, self._ledger, self._folder = engine, batch, requests, ledger, folder
+        self._batch_size = batch.batch_size or 1
         self._waiting: deque[int] = deque()
         self._taken: list[int] = []  # by another command
         self._alone: set[int] = set()  # whose batch has failed
@@ -53,7 +56,7 @@ class Making:
     def run(self, places: list[int], threads: Executor) -> None:
         """What another command is making is left to it, unless it has died by the end."""
         deadline, self._count = None, len(places)
-        with closing(Bar(len(places))) as self._bar, self._engine.advising(self._batch.batch_size):
+        with closing(Bar(len(places))) as self._bar, self._engine.advising(self._batch_size):
             self._engine.warm_up(self._requests[places[0]], self._batch.warmup_calls or 0)
             while places := self._make_free(places, threads):
                 deadline = deadline or time.monotonic() + self._engine.config.timeout
@@ -77,7 +80,7 @@ class Making:
         summary = {
             **{"median_seconds": median, "seconds": {name: self._timings[name] for name in names}},
             **{"median_stages": stages, "stages": {name: self._stages[name] for name in names}},
-            **{"began_at": self._began_at, "working_directory": os.getcwd(), **self._engine.context},
+            **{"began_at": self._began_at, "working_directory": os.getcwd(), **context_of(self._engine.degrees)},
         }
         path = self._folder.write_new("timings", json.dumps(summary, indent=1).encode(), ".json")
         skipped, steps = map(sum, zip(*self._skipped_steps, strict=True))
@@ -87,6 +90,7 @@ class Making:
 
     def leave_unfinished(self) -> None:
         with suppress(UsageError):  # The disk may be what has failed.
+            self._folder.check_is_in_place()
             if self._timings:
                 say(self.write_timings())
                 write_page(self._folder)
@@ -94,7 +98,7 @@ class Making:
     def _make_free(self, places: list[int], threads: Executor) -> list[int]:
         """Returns those that another command has claimed."""
         replicas = self._engine.degrees.data_parallel_degree
-        self._waiting = deque(self._side_by_side(places, replicas) if self._batch.batch_size == 1 else places)
+        self._waiting = deque(self._side_by_side(places, replicas) if self._batch_size == 1 else places)
         self._taken = []
         workers = {threads.submit(self._work) for _ in range(_CALLS_FOR_A_REPLICA * replicas)}
         while workers:
@@ -122,10 +126,14 @@ class Making:
                     requests = [self._requests[place] for place in places]
                     on_step = partial(self._bar.after_step, places[0], len(places))
                     task = self._engine.submit(
-                        requests, on_step, iterations=self._batch.num_iterations, topic=requests[0].prompt
+                        requests,
+                        on_step,
+                        iterations=self._batch.num_iterations,
+                        topic=requests[0].prompt,
+                        later=self._later_prompts(requests[0]),
                     )
                 try:
-                    with self._engine.advising(self._batch.batch_size):
+                    with self._engine.advising(self._batch_size):
                         results = task.future.result()
                 except Exception as error:
                     self._note_failure(places, error)
@@ -134,6 +142,12 @@ class Making:
                 for number, place in enumerate(places):
                     self._save(place, results[number * each : (number + 1) * each], self._engine.stages_of(task))
                 self._bar.after_results(places[0], len(places))
+
+    def _later_prompts(self, request: Request) -> list[list[str]]:
+        """Of the next calls with this one's settings, as far as they can be foreseen."""
+        later = (self._requests[place] for place in itertools.islice(self._waiting, _FORESEEN))
+        prompts = [item.prompt for item in itertools.takewhile(lambda item: item.settings is request.settings, later)]
+        return [prompts[start : start + self._batch_size] for start in range(0, len(prompts), self._batch_size)]
 
     def _note_failure(self, places: list[int], error: Exception) -> None:
         """The run goes on, unless the ranks cannot, or nothing has worked so far."""
@@ -153,6 +167,7 @@ class Making:
     def _next_call(self, claims: ExitStack) -> list[int]:
         """The next neighbours that can share a call, and that are still to be made. `claims` gets theirs."""
         places: list[int] = []
+        self._folder.check_is_in_place()
         while self._waiting and self._fits(places, self._waiting[0]):
             place = self._waiting.popleft()
             request = self._requests[place]
@@ -168,29 +183,32 @@ class Making:
         return places
 
     def _fits(self, places: list[int], place: int) -> bool:
-        """A list of pictures means something else to each pipeline, and a cache decides for a whole batch."""
         if not places:
             return True
         first, other = self._requests[places[0]], self._requests[place]
         is_alike = first.settings is other.settings and (first.negative_prompt is None) == (
             other.negative_prompt is None
         )
-        may_share = not (first.settings.inputs or first.settings.cache or self._alone & {places[0], place})
-        return len(places) < self._batch.batch_size and is_alike and may_share
+        may_share = first.settings.may_share_a_call and not self._alone & {places[0], place}
+        return len(places) < self._batch_size and is_alike and may_share
 
     def _save(self, place: int, results: Sequence[Result], stages: Stages) -> None:
         """The first of a request's results marks it as finished, so it is written last."""
-        stem, record = self._stem(place), self._engine.record(self._requests[place])
+        request, recipe = self._requests[place], results[0].recipe
+        assert recipe is not None
+        stem = self._stem(place, self._ledger.fingerprint_as_made(request, recipe))
+        record = results[0].record(request.prompt, request.negative_prompt, request.seed)
+        self._folder.check_is_in_place()
         start = time.perf_counter()
         if self._requests[place].settings.lossless_frames and results[0].pixels.ndim == 4:
             for number, frame in enumerate(results[0].pixels, 1):
                 write_whole(Folder(self._folder.path / stem).path / f"{number:05}.png", encode(Result(frame), {})[0])
-        for number, result in reversed(list(enumerate(results))):
+        for number, result in () if self._folder.has(stem) else reversed(list(enumerate(results))):
             self._folder.write_new(f"{stem}.{number + 1}" if number else stem, *encode(result, record))
         self._places[stem], self._stages[stem] = place, {**stages, "file": time.perf_counter() - start}
         self._skipped_steps.append(results[0].skipped_steps)
         self._timings[stem] = results[0].seconds
 
-    def _stem(self, place: int) -> str:
+    def _stem(self, place: int, fingerprint: str = "") -> str:
         request = self._requests[place]
-        return f"{request.name or f'{place + 1:06}'}-{self._ledger.fingerprint(request)}"
+        return f"{request.name or f'{place + 1:06}'}-{fingerprint or self._ledger.fingerprint(request)}"

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from ..cache.settings import CACHES
 from ..engine.config import EngineConfig
 from ..engine.declarations import declarations_of
-from ..engine.request import Settings, split_expert
+from ..engine.request import Settings
 from ..errors import UsageError
-from ..hub import commit_of
+from ..hub import commit_of, split_expert
 from ..inputs.files import files_in
 from ..results.folder import RESULT
 from ..server.config import ServerConfig
 from . import flags, xdit
 from .batch import Batch
-from .rows import MOST_REQUESTS, Changes, Row
+from .rows import MOST_REQUESTS, Changes, Row, too_many_results
 
 _FOR_BATCHES = ("batch_size", "num_iterations")
 _CLOSE_ENOUGH = 0.8  # to suggest a flag
@@ -51,23 +51,22 @@ class Options:
 
 def parse(words: Sequence[str]) -> Options:
     command, words = (words[0], words[1:]) if words and words[0] in flags.COMMANDS else ("generate", words)
-    parsed, recorded = _parsed(words), []
+    parsed, recorded, layout = _parsed(words), list[Row](), None
     if parsed.records is not None:
         from .from_records import rows_from_records  # It imports numpy.
 
-        recorded = rows_from_records(parsed)
+        recorded, layout = rows_from_records(parsed)
     if parsed.model is None:
         raise UsageError("Give --model, or --from with a result. See dit-wrapper --help.")
     seeds, sweep = tuple(parsed.seed or ()), _sweep(parsed, command)
-    config = EngineConfig(**_with_our_backend(flags.given_for(EngineConfig, parsed)))
+    config = EngineConfig(**_with_our_backend(flags.given_for(EngineConfig, parsed)), recorded_layout=layout)
     batch, server = Batch(**flags.given_for(Batch, parsed)), ServerConfig(**flags.given_for(ServerConfig, parsed))
     inputs, each_input = _inputs(batch)
     settings = Settings(**_with_our_cache(flags.given_for(Settings, parsed)), inputs=inputs)
     for lora in (*settings.lora, *server.all_loras):
         check_weights_exist("The LoRA", split_expert(lora)[1])
-    for name in ("controlnet", "vae"):
-        if source := getattr(config, name):
-            check_weights_exist(f"--{name}", source)
+    for name, source in config.replacements.items():
+        check_weights_exist(f"--{name}", source)
 
     idle = dict(_idle_flags(command, config, settings, batch))
     notices = [f"--{name} has no effect {when}." for name, when in idle.items() if getattr(parsed, name) is not None]
@@ -124,7 +123,7 @@ def _sweep(parsed: Namespace, command: str) -> tuple[Changes, ...]:
             raise UsageError(f"A server's --{name} is a default, so give only one.")
     each = [[(name, value) for value in given] for name, given in values.items() if len(given) > 1 and name != "seed"]
     if math.prod(map(len, each)) > MOST_REQUESTS:
-        raise UsageError(f"This is over the limit of {MOST_REQUESTS:,} results in one run. Split the work.")
+        raise too_many_results()
     return tuple(itertools.product(*each)) if each else ()
 
 
@@ -181,10 +180,14 @@ def _idle_flags(command: str, config: EngineConfig, settings: Settings, batch: B
         yield from dict.fromkeys(("dataset_columns", "dataset_encoding"), "without --dataset_path").items()
     if config.nnodes == 1:
         yield from dict.fromkeys(("master_addr", "master_port"), "on one machine").items()
+    if command != "plan":
+        yield "card", "without `plan`"
     if command != "serve":
         yield from dict.fromkeys(declarations_of(ServerConfig), "without `serve`").items()
     if command in ("serve", "verify"):
-        yield from dict.fromkeys((*_FOR_BATCHES, *["warmup_calls"] * (command == "verify")), f"in `{command}`").items()
+        yield from dict.fromkeys(_FOR_BATCHES, f"in `{command}`").items()
+        if command == "verify":
+            yield "warmup_calls", "in `verify`"
     elif settings.cache or any(name.endswith("_per_prompt") for name in settings.pipeline_arguments or ()):
         yield "batch_size", "with a cache, or with several results from one call, which a batch would change"
     elif settings.inputs:

@@ -1,15 +1,18 @@
 """The requests of a run: from its flags, a prompt file, and a folder of inputs."""
 
 import gc
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..engine.request import SEED, Request, RequestError
+from ..engine.request import SEED, Request, RequestError, UnknownArgumentError
 from ..errors import UsageError
 from .batch import Batch
 from .options import EachInput, Options
-from .rows import MOST_REQUESTS, ChangedSettings, Changes, Row
+from .rows import MOST_REQUESTS, ChangedSettings, Changes, Row, too_many_results
 from .sheet import NOT_TEXT, Sheet, near_miss, safe_name
 
 _USUAL_SEED = 42
@@ -30,6 +33,8 @@ def read_requests(options: Options) -> tuple[list[Request], list[str]]:
     was_collecting = gc.isenabled()
     gc.disable()  # It would go through a million rows again and again, to find nothing.
     try:
+        if options.sweep or options.each_input or len(options.seeds) > 1 or batch.num_images_per_prompt > 1:
+            _check_count(rows := list(rows), options)
         return _expand(rows, options, settings), [*options.notices, *sheet.notices]
     finally:
         if was_collecting:
@@ -49,7 +54,7 @@ def naming_the_row(options: Options) -> Iterator[None]:
             options.settings.pipeline_arguments or {}
         ).keys()
         hint = ""
-        if error.setting in columns and "takes no" in str(error):
+        if error.setting in columns and isinstance(error, UnknownArgumentError):
             meant = near_miss(error.setting or "")
             hint = f" Did you mean `{meant}`?" if meant else " It is a column: list the others in --dataset_columns."
         raise UsageError(f"{place}: {error}{hint}") from None
@@ -57,6 +62,20 @@ def naming_the_row(options: Options) -> Iterator[None]:
 
 def place_of(request: Request, batch: Batch) -> str:
     return f"{batch.dataset_path}, line {request.line}" if request.line else f"{request.prompt!r:.40}"
+
+
+def _check_count(rows: Iterable[Row], options: Options) -> None:
+    """Before anything is built for them."""
+    each, swept, count = options.each_input, defaultdict(set), 0
+    for name, value in itertools.chain.from_iterable(options.sweep):
+        swept[name].add(value)
+    for _, _, seed, changes, _, _ in rows:
+        own = dict(changes)
+        files = len(each.files) if each and f"inputs.{each.argument}" not in own else 1
+        points = math.prod(len(values) for name, values in swept.items() if name not in own)
+        count += files * points * (len(options.seeds) or 1 if seed is None else 1) * options.batch.num_images_per_prompt
+        if count > MOST_REQUESTS:
+            raise too_many_results()
 
 
 def _expand(rows: Iterable[Row], options: Options, settings: ChangedSettings) -> list[Request]:
@@ -85,8 +104,8 @@ def _expand(rows: Iterable[Row], options: Options, settings: ChangedSettings) ->
                 for seed in range(first, first + copies):
                     request = text, negative, seed % modulus, settings[changes], name, line
                     requests.append(tuple.__new__(Request, request))
-                if len(requests) > MOST_REQUESTS:
-                    raise UsageError(f"This is over the limit of {MOST_REQUESTS:,} results in one run. Split the work.")
+        if len(requests) > MOST_REQUESTS:
+            raise too_many_results()
     if not count:
         raise UsageError(f"{batch.dataset_path} has no prompts.")
     if len(negatives) not in (1, count):

@@ -5,13 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.request import Settings
+from ..errors import UsageError
 
 MOST_REQUESTS = 1_000_000
 
-# Each names a setting, an input as "inputs.image", a cache's setting as "cache.threshold", or another argument as
-# "arguments.eta", whose value is then JSON.
+# Each names a setting, an input as "inputs.image", a cache's setting as "cache.threshold", another argument as
+# "arguments.eta", or a scheduler's setting as "scheduler.shift". The values of the last two are JSON.
 Changes = tuple[tuple[str, Any], ...]
 Row = tuple[str, str | None, int | None, Changes, str, int]  # as a Request, but its seed may still be open
+
+
+def too_many_results() -> UsageError:
+    return UsageError(f"This is over the limit of {MOST_REQUESTS:,} results in one run. Split the work.")
 
 
 class ChangedSettings(dict[Changes, Settings]):
@@ -28,9 +33,8 @@ class ChangedSettings(dict[Changes, Settings]):
                 own["inputs"] = {**own.get("inputs", unchanged.inputs), name: value}
             elif group == "cache":
                 cache[name] = value
-            elif group == "arguments":
-                arguments = own.get("pipeline_arguments", unchanged.pipeline_arguments) or {}
-                own["pipeline_arguments"] = {**arguments, name: json.loads(value)}
+            elif holder := {"arguments": "pipeline_arguments", "scheduler": "scheduler_config"}.get(group):
+                own[holder] = {**(own.get(holder, getattr(unchanged, holder)) or {}), name: json.loads(value)}
             else:
                 own[name] = value
         if "lora" in own:  # The flag's scales were for other LoRAs.

@@ -11,7 +11,7 @@ from ..engine.config import EngineConfig
 from ..engine.request import Request
 from ..engine.starting import follow, is_follower
 from ..errors import UsageError
-from ..processes import is_loopback, is_rank
+from ..processes import is_loopback, is_rank, stop_signals
 from ..screen import say
 from ..server.config import API_KEY_VARIABLE
 from .options import Options
@@ -52,7 +52,7 @@ def _follow(config: EngineConfig) -> int:
         for number in stops:
             signal.signal(number, signal.SIG_DFL)
 
-    stops = (signal.SIGINT, signal.SIGTERM)
+    stops = stop_signals()
     for number in stops:
         signal.signal(number, stop)
     say(f"Node {config.node_rank} works for the server on {config.master_addr}.")

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.declarations import Range, declarations_of
-from ..engine.request import NUMBERS, SEED, Settings, split_expert
+from ..engine.request import NUMBERS, SEED, Settings
 from ..errors import UsageError
-from ..hub import looks_like_hub_id
+from ..hub import is_hub_file, looks_like_hub_id, split_expert
+from ..inputs.files import INPUT_ENDINGS
 from ..inputs.tables import MOST_CHARACTERS, OWN_COLUMNS, BadLine, column_name, read_rows
 from .batch import Batch
 from .options import check_weights_exist
@@ -34,7 +35,6 @@ _KNOWN_COLUMNS = (
     "cache_method",
     "cache_threshold",
 )
-_INPUT_ENDINGS = ("image", "images", "video", "mask")
 _LONGEST_NAME = 100  # bytes
 
 
@@ -150,7 +150,7 @@ def _change_from(column: str, cell: Any, folder: Path) -> tuple[str, Any]:
             raise UsageError(f"`{column}` {error}.") from None
     if name == "lora":
         return name, tuple(_lora(str(item).strip(), folder) for item in items)
-    if name.endswith(_INPUT_ENDINGS):
+    if name.endswith(INPUT_ENDINGS):
         return f"inputs.{name}", tuple(_file(name, str(item).strip(), folder) for item in items)
     if isinstance(cell, str) and "prompt" not in name:
         cell = _as_json(cell.strip())
@@ -178,6 +178,6 @@ def _file(column: str, name: str, folder: Path) -> str:
 def _lora(cell: str, folder: Path) -> str:
     expert, name = split_expert(cell)
     path = _beside(folder, name)
-    source = name if looks_like_hub_id(name) and not os.path.exists(path) else path
+    source = name if is_hub_file(name) or (looks_like_hub_id(name) and not os.path.exists(path)) else path
     check_weights_exist("The LoRA", source)
     return f"{expert}:{source}" if expert else source

@@ -1,10 +1,10 @@
-"""Ctrl-C and SIGTERM, as an exception that lets a run say what it has finished."""
+"""Ctrl-C, SIGTERM and SIGHUP, as an exception that lets a run say what it has finished."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+from ..processes import stop_signals
 
 
 class Stopped(KeyboardInterrupt):
@@ -18,7 +18,7 @@ def stopping_on_signals() -> Iterator[None]:
         ignore_stops()
         raise Stopped(number)
 
-    handlers = {number: signal.signal(number, stop) for number in _STOPS}
+    handlers = {number: signal.signal(number, stop) for number in stop_signals()}
     try:
         yield
     finally:
@@ -28,5 +28,5 @@ def stopping_on_signals() -> Iterator[None]:
 
 def ignore_stops() -> None:
     """For a run that is ending already. torchrun signals every rank as soon as one has ended."""
-    for number in _STOPS:
+    for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)

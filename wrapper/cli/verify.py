@@ -6,7 +6,7 @@ from ..errors import UsageError
 from ..results.folder import Folder
 from ..results.result import encode
 from ..results.stages import in_words
-from ..screen import say
+from ..screen import announce, say
 from .options import Options
 
 _ALWAYS_ALLOWED = 1e-5
@@ -19,9 +19,10 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
         if len(requests) > 1:
             raise UsageError(f"verify takes one prompt, not {len(requests)}.")
         (request,) = requests
-        engine.choose_layout(request, 1, [*notices, *engine.check(requests)], must_divide=True)
-        engine.load(request.settings, divide=False)
+        notices += [*engine.check(requests), *engine.choose_layout(request, 1, must_divide=True)]
+        announce(engine.layout_in_words, notices)
         with engine.advising():
+            engine.load(request, divide=False)
             found = engine.compare(request)
         alone, divided, allowed = found.alone, found.divided, max(_ALWAYS_ALLOWED, _MARGIN * found.rounding)
         say(
@@ -32,14 +33,21 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
             f"Peak memory of a rank: {alone.peak_bytes / 1e9:.2f} GB alone, "
             f"{divided.peak_bytes / 1e9:.2f} GB in parallel"
         )
-        path = folder.write_new("verify", *encode(found.panels, engine.record(request)))
+        record = found.panels.record(request.prompt, request.negative_prompt, request.seed)
+        path = folder.write_new("verify", *encode(found.panels, record))
         say(f"{path} shows one rank's result, the parallel one, and their difference, brightened.")
         if cache := found.cache:
-            path = folder.write_new("verify-cache", *encode(cache.panels, engine.record(request)))
+            path = folder.write_new("verify-cache", *encode(cache.panels, record))
             say(
                 f"The cache was on in both. Against no cache: PSNR {cache.psnr:.1f} dB, speed-up {cache.speed_up:.2f}, "
                 f"with blocks skipped in {cache.skipped_steps[0]} of {cache.skipped_steps[1]} forwards.\n"
                 f"{path} shows the result without it, and with it."
+            )
+        if options.config.quantize:
+            exact = engine.compare_unquantised(request, found.pixels)
+            say(
+                f"The weights were quantised in both. Against {dtype}: distance {exact.distance:.1e}, "
+                f"PSNR {exact.psnr:.1f} dB."
             )
         if found.distance > allowed:
             raise UsageError(

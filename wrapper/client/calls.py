@@ -1,147 +1,178 @@
-"""The tasks that a `Pool` gives its ranks. The caller only names these, so the heavy imports are within them."""
+"""A pool's tasks for its ranks. To the engine's they add any argument, the pipeline's own output, and `apply`."""
 
-import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..costs import Hardware
-from ..degrees import Degrees, Workload
-from ..screen import say
-from .choices import Choices
-from .records import Origin, add_records
+from ..compat import tree_map_only
+from ..distributed.mesh import current_mesh
+from ..engine import checks
+from ..engine.calls import PipelineCall, call_for
+from ..engine.pipeline_spec import PipelineSpec
+from ..engine.recording import is_json
+from ..engine.request import Request, Settings
+from ..engine.runner import Job, Listeners, Outcome, Runner
+from ..engine.variants import defaults_of
+from ..errors import ArgumentTypeError, UsageError, WrapperError
+from ..pool.worker import Worker
+from ..results.records import given
+from ..wrapping.call import stock_class_of
+from ..wrapping.repeating import only_once
+from .arguments import OWN, Asked, GeneratorPlace, in_pythons_words, settings_from
 
-if TYPE_CHECKING:
-    from ..memory.quantising import Quantisation
-    from ..pool.worker import Worker
-    from ..runtime.watching import Step
-
-
-class GeneratorState(NamedTuple):
-    """A generator that names no card, since each rank has another."""
-
-    kind: str
-    state: Tensor
+_NOT_DECISIVE = {"return_dict", "callback_on_step_end_tensor_inputs"}
 
 
 class Preview(NamedTuple):
     output: Any  # like the pipeline's
 
 
-class Call:
-    """One call of the pipeline. It returns the result, and the states that the call's generators end in."""
+class Answer(NamedTuple):
+    output: Any
+    states: list[Tensor]  # in which the call's generators end
 
-    def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], choices: Choices, origin: Origin, previews: int
-    ) -> None:
-        self.choices, self.origin, self.previews = choices, origin, previews
-        # Where no generator is given, torch.manual_seed in the caller still decides, and replicas still differ.
-        self.seed = int(torch.randint(2**62, (), device="cpu"))
-        generators = generators_in(args, kwargs)
-        self.own_seed = _seed_of(generators[0]) if len(generators) == 1 else None
-        self.states = [GeneratorState(item.device.type, item.get_state()) for item in generators]
-        self.arguments = tree_map_only(torch.Generator, lambda item: _Place(generators.index(item)), (args, kwargs))
 
-    def __call__(self, worker: "Worker") -> tuple[Any, list[Tensor]]:
-        from ..engine.previews import is_due, preview
-        from ..engine.variants import defaults_of
-        from ..memory.placement import moves_weights
-        from ..runtime.watching import watching_steps
+@dataclass(frozen=True)
+class Calling:
+    """One call of the pipeline, for one of the user's calls or for a batch of several that are alike."""
 
-        def show(step: "Step") -> None:
-            if is_due(step, self.previews) and not moves_weights(pipe):
-                worker.tell(Preview(preview(pipe, named, step, "strength" in defaults)))
+    asked: Sequence[Asked]
+    previews: int = 0
 
+    def __call__(self, worker: Worker) -> list[Answer]:
+        runner: Runner = worker.subject
         device = worker.world.device
         generators = [
-            torch.Generator(kind if kind == "cpu" else device).set_state(state) for kind, state in self.states
+            [torch.Generator(kind if kind == "cpu" else device).set_state(state) for kind, state in item.states]
+            for item in self.asked
         ]
-        arguments = tree_map_only(Tensor, lambda tensor: tensor.to(device), self.arguments)
-        args, kwargs = tree_map_only(_Place, lambda place: generators[place.index], arguments)
-        with worker.subject.for_call(self.choices, kwargs) as pipe, watching_steps(worker.after_step, show):
-            defaults = defaults_of(type(pipe).__call__)
-            named = dict(zip(defaults, args, strict=False)) | kwargs
-            torch.manual_seed(self.seed)
-            with worker.subject.remembering_text(pipe, self.choices, named):
-                output = pipe(*args, **kwargs)
-        add_records(output, self.origin, self.choices, named, defaults, self.own_seed)
-        return output, [generator.get_state() for generator in generators]
+        named = [_named(runner, item, own) for item, own in zip(self.asked, generators, strict=True)]
+        with in_pythons_words():
+            job = self._job(runner, named)
+            on_preview = lambda output, _: worker.tell(Preview(output))  # noqa: E731
+            outcome = runner.run(job, Listeners(after_step=worker.after_step, on_preview=on_preview))
+        outputs = _one_for_each(outcome.output, len(named))
+        for output, item, arguments in zip(outputs, self.asked, named, strict=True):
+            _add_records(output, outcome, job.call, item, arguments)
+        states = [[generator.get_state() for generator in own] for own in generators]
+        return list(map(Answer, outputs, states))
+
+    def _job(self, runner: Runner, named: list[dict[str, Any]]) -> Job:
+        first, spec = self.asked[0], runner.spec()
+        call = call_for(spec, settings := settings_from(first, named[0]))
+        for arguments in named:
+            _check(runner, spec, call, settings, arguments)
+        own = {name: named[0][name] for name in OWN & named[0].keys()}
+        if len(named) > 1:
+            own |= {name: [each[name] for each in named] for name in own.keys() - {"output_type"}}
+            # Each draws the noise that torch's own generator would give it alone.
+            own.setdefault(
+                "generator", [torch.Generator(runner.world.device).manual_seed(item.seed) for item in self.asked]
+            )
+        if call.negative_prompt is not None and own.get("negative_prompt") is None:
+            count = len(own["prompt"]) if isinstance(own.get("prompt"), list) else 0
+            own["negative_prompt"] = [call.negative_prompt] * count if count else call.negative_prompt
+        return Job(call, own, first.seed, (), self.previews, first.scheduler, first.keeps_users_loras)
 
 
-def _seed_of(generator: torch.Generator) -> int | None:
-    """If that is all that the command would need to draw the same noise."""
-    seed = generator.initial_seed()
-    is_fresh = generator.device.type == "cpu" and generator.get_state().equal(
-        torch.Generator().manual_seed(seed).get_state()
-    )
-    return seed if is_fresh else None
+def batch_size(asked: Asked, count: int, worker: Worker) -> int:
+    """For `count` calls like this one."""
+    runner: Runner = worker.subject
+    if (hardware := runner.hardware()) is None or runner.texts is None:  # The user's code may take one at a time.
+        return 1
+    spec, arguments = runner.spec(), _named(runner, asked, [None] * len(asked.states))
+    try:
+        call = call_for(spec, settings_from(asked, arguments))
+    except WrapperError:  # Each call will raise it.
+        return 1
+    if spec.is_modular or not call.settings.may_share_a_call or spec.makes_sound:
+        return 1
+    layouts = spec.layouts(call.whole(arguments.get("negative_prompt")), count)
+    return layouts.best(hardware, current_mesh().degrees, may_batch=True).batch
 
 
-class _Place:
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-
-def generators_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Generator]:
-    return list(dict.fromkeys(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)))
-
-
-def choose_layout(model: Any, flags: dict[str, Any], hardware: Hardware, worker: "Worker") -> tuple[Workload, Degrees]:
-    """As the command would, for one call with the pipeline's defaults."""
-    from ..engine.config import EngineConfig
-    from ..engine.layouts import Layouts
-    from ..engine.pipeline_spec import PipelineSpec
-
-    spec = PipelineSpec(EngineConfig(model, **flags))
-    layouts = Layouts(spec, spec.defaults(()), prompts=1)
-    return layouts.workload, layouts.best(hardware)
-
-
-def load(
-    source: str | Callable[[], Any],
-    revision: str | None,
-    dtype: torch.dtype,
-    memory_limit: float | None,
-    quantize: "Quantisation | None",
-    worker: "Worker",
-) -> None:
-    from ..distributed.mesh import current_mesh
-    from ..distributed.world import devices_in_words
-    from ..families import parallelize
-    from ..memory.fitting import fit, limits_with
-    from ..memory.loading import load_pipeline
-    from ..memory.placement import placing_of
-    from ..memory.stock import hide_progress_bars
-    from ..memory.vae import divide_vae_in_calls
-    from ..runtime.adapter import check_is_pipeline, denoisers_of, models_of
-    from .served import Served
-
-    say(f"Loading {'the pipeline' if callable(source) else source} on {devices_in_words()}", sys.stderr)
-    hide_progress_bars(keep_downloads=worker.world.rank == 0)
-    if callable(source):
-        check_is_pipeline(pipe := source())
-    else:
-        limit = int(memory_limit) if memory_limit else "auto"
-        pipe = load_pipeline(source, dtype=dtype, revision=revision, memory_limit=limit, quantize=quantize)
-    hide_progress_bars(pipe)
-    mesh = current_mesh()
-    worker.subject = Served(pipe, is_stock=not callable(source))
-    if mesh.size > 1:
-        divide_vae_in_calls(parallelize(pipe), where_it_pays=True)
-    if not denoisers_of(pipe):
-        pipe.to(worker.world.device)
-    elif placing_of(pipe) is None:
-        fit(pipe, limits_with(models_of(pipe).values(), memory_limit, mesh), mesh)
-
-
-def apply(function: Callable[[Any], object], seed: int, worker: "Worker") -> object:
-    from ..wrapping.repeating import only_once
-
+def apply(function: Callable[[Any], object], seed: int, worker: Worker) -> object:
     torch.manual_seed(seed)  # So that it draws the same on each rank, and again after a restart.
     with only_once():
-        result = function(pipe := worker.subject.plain())
+        result = function(pipe := worker.subject.hand_over())
     # Many functions return the pipeline or the model that they have changed, which would bring all of its weights.
     return None if result is pipe or isinstance(result, torch.nn.Module) else result
+
+
+def _named(runner: Runner, asked: Asked, generators: Sequence[Any]) -> dict[str, Any]:
+    """Its arguments by their names, with tensors and generators on this rank's device."""
+    values = tree_map_only(Tensor, lambda tensor: tensor.to(runner.world.device), (asked.args, asked.kwargs))
+    args, kwargs = tree_map_only(GeneratorPlace, lambda place: generators[place.index], values)
+    names = list(defaults_of(stock_class_of(runner.pipe).__call__))
+    if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
+        raise ArgumentTypeError("An argument is given twice, or there are too many. Give all but the prompt by name.")
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _check(
+    runner: Runner, spec: PipelineSpec, call: PipelineCall, settings: Settings, arguments: Mapping[str, Any]
+) -> None:
+    checks.check_call(spec, call)
+    checks.check_nothing_is_lacking(spec, call)
+    if idle := next(checks.idle_settings(spec, settings), None):
+        raise UsageError(f"--{idle[0]} has no effect {idle[1]}. Leave it out.", setting=idle[0])
+    if any(name.endswith("prompt_embeds") for name in call.arguments):
+        return
+    prompts, negatives = (
+        [text for text in (own if isinstance(own, list) else [own]) if isinstance(text, str)]
+        for own in map(arguments.get, ("prompt", "negative_prompt"))
+    )
+    checks.check_guidance(spec, call, "".join(negatives) if negatives else None)
+    if runner.texts is not None:
+        texts = [*((text, None) for text in prompts), *(("", text) for text in negatives)]
+        runner.prompt_lengths.check(
+            call, [Request(text, negative, 0, settings) for text, negative in texts or [("", None)]]
+        )
+
+
+def _one_for_each(output: Any, count: int) -> list[Any]:
+    if count == 1:
+        return [output]
+    return [
+        type(output)(**{name: items[index : index + 1] for name, items in output.items()}) for index in range(count)
+    ]
+
+
+def _add_records(output: Any, outcome: Outcome, call: PipelineCall, asked: Asked, arguments: Mapping[str, Any]) -> None:
+    """What no flag can say is listed as unrecorded."""
+    pictures = getattr(output, "images", None)
+    if not (isinstance(pictures, list) and pictures and all(isinstance(item, Image) for item in pictures)):
+        return
+    prompt, negative = (
+        text if isinstance(text := arguments.get(name), str) else None for name in ("prompt", "negative_prompt")
+    )
+    others = {
+        **(call.settings.pipeline_arguments or {}),
+        **{name: arguments.get(name) for name in ("prompt", "negative_prompt")},
+    }
+    unrecorded = [*asked.unrecorded]
+    unrecorded += sorted(
+        name
+        for name, value in others.items()
+        if not is_json(value) or (name.endswith("prompt") and isinstance(value, list))
+    )
+    if asked.own_seed is None or len(pictures) > 1:
+        unrecorded.append("the noise")
+    if asked.scheduler is not None:
+        unrecorded.append("scheduler")
+    decisive = {
+        name: value
+        for name, value in outcome.recipe.flags.get("pipeline_arguments", {}).items()
+        if name not in _NOT_DECISIVE
+    }
+    recipe = replace(outcome.recipe, flags=given(outcome.recipe.flags | {"pipeline_arguments": decisive or None}))
+    record = (
+        recipe.record(prompt, negative, asked.own_seed) | outcome.context | given({"unrecorded": tuple(unrecorded)})
+    )
+    for picture in pictures:
+        picture.info["Comment"] = json.dumps(record)

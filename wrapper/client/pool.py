@@ -4,40 +4,56 @@ import itertools
 import os
 import queue
 import secrets
+import sys
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import tqdm
 
-from ..aliases import resolve_model
-from ..costs import Exchange
-from ..degrees import Degrees, Workload, check_settings, check_shares, why_idle
-from ..devices.current import card_count
+from ..aliases import recipe_named, resolve_model
+from ..degrees import Degrees, Workload, check_settings
+from ..engine.config import EngineConfig
+from ..engine.declarations import declarations_of
+from ..engine.request import Request, Settings
 from ..errors import ArgumentTypeError, UsageError, WrapperError
-from ..hub import commit_of
+from ..hub import is_file
 from ..memory.choice import checked_limit
 from ..pool.dispatcher import Dispatcher
 from ..pool.ranks import StartedRanks
 from ..pool.tasks import Progress, Task, message_for
 from ..processes import is_rank
 from ..reports import note_fallback
-from . import calls
-from .choices import Choices, Lora, LoraNames, checked_loras
+from ..screen import Forgiving
+from .arguments import (
+    Asked,
+    GeneratorsInUse,
+    LoraNames,
+    Loras,
+    generators_in,
+    in_pythons_words,
+    whole_loras,
+    whole_path,
+)
 from .futures import CallFuture
-from .records import Origin
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-_News = queue.SimpleQueue[tuple[int, Progress | None]]  # of each call: a step, or None for its end
+_News = queue.SimpleQueue[tuple[Task, Progress | None]]  # of each task: a step, or None for its end
 
 
 class _Failed(NamedTuple):
     error: BaseException
+
+
+class _Waiting(NamedTuple):
+    """A call that has its generators."""
+
+    asked: Asked
+    generators: list[torch.Generator]
+    marks: list[torch.Tensor]
 
 
 class Pool:
@@ -47,12 +63,12 @@ class Pool:
     call that was running raises, and the pool starts them again.
 
     Args:
-        model: A hub id, a folder, one of the command's aliases, or a function that returns a pipeline.
+        model: As the command's `--model`, or a function that returns a pipeline.
         dtype: Of the weights, unless `model` is a function.
-        memory_limit: What a rank may take of its card, such as "20GB". By default it is what the card has free.
-        quantize: "fp8" or "int8", an approximation, for the denoisers' blocks. Not where `model` is a function.
-        ulysses_degree: As in `initialize`, like the rest. There are as many ranks as the degrees multiply to or, with
-            no degree, as there are cards. The degrees are then chosen for `workload`, or for the model's default call.
+        workload: For which the degrees are chosen, in place of the model's default call.
+        settings: The command's flags for the model, the ranks, memory and speed, such as `transformer="high.gguf"`,
+            `memory_limit="20GB"` or `ulysses_degree=2`. There are as many ranks as the degrees multiply to or, with no
+            degree, as there are cards.
 
     Raises:
         UsageError: `model` is none of these, or the degrees make no sense.
@@ -68,51 +84,34 @@ class Pool:
         model: str | os.PathLike[str] | Callable[[], Any],
         *,
         dtype: torch.dtype = torch.bfloat16,
-        memory_limit: str | int = "auto",
-        quantize: Literal["fp8", "int8"] | None = None,
-        ulysses_degree: int | None = None,
-        ring_degree: int | None = None,
-        cfg_degree: int | None = None,
-        data_parallel_degree: int | None = None,
         workload: Workload | None = None,
-        timeout: float = 600,
-        exchange: Exchange | None = None,
-        shares: Sequence[int] | None = None,
+        **settings: Any,
     ) -> None:
         if is_rank():
             raise UsageError("This process is a rank already. Use wrapper.parallelize(pipe), or leave out torchrun.")
-        check_settings(timeout, exchange)
-        given = ulysses_degree, ring_degree, cfg_degree, data_parallel_degree
-        degrees = _degrees(given)
-        check_shares(shares, degrees)
-        source = _source(model)
-        if quantize and callable(source):
-            raise UsageError("A pool quantises only what it loads itself. Quantise the pipeline in your function.")
-        revision = None if callable(source) else commit_of(source)
-        load = partial(calls.load, source, revision, dtype, checked_limit(memory_limit), quantize)
+        with in_pythons_words():
+            config = _config_for(model, dtype, settings)
         self._bar_settings: dict[str, Any] = {}
-        self._loras: tuple[Lora, ...] | None = None
+        self._loras: Loras | None = None
         self._numbers = itertools.count(1)  # of the applies
-        self._flags: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch."), "quantize": quantize}
-        self._name = None if callable(model) else resolve_model(os.fspath(model))[0]
-        self._has_changed = False
-        self._dispatcher = Dispatcher(partial(StartedRanks, degrees.ranks))
+        self._generators = GeneratorsInUse()
+        self._unrecorded: tuple[str, ...] = ("the model",) if config.loader else ()
+        count = config.rank_count or config.nnodes
+        self._dispatcher = Dispatcher(partial(StartedRanks, count, config.nodes))
         self._close = weakref.finalize(self, self._dispatcher.close)
         try:
-            speeds: Sequence[float] = ()
-            if degrees.ranks > 1 and not (any(given) or shares) and (workload or not callable(source)):
-                hardware = self._dispatcher.measure_hardware(timeout)
-                if workload is None:
-                    flags = self._flags | {"memory_limit": memory_limit}
-                    workload, degrees = self._dispatcher.run_on_all(
-                        partial(calls.choose_layout, source, flags, hardware)
-                    )
-                else:
-                    degrees = workload.best_layout(hardware)
-                if reason := why_idle(workload, degrees, hardware):
-                    note_fallback(reason)
-                speeds = hardware.speeds
-            self._dispatcher.set_up(degrees, {"timeout": timeout, "exchange": exchange, "shares": shares}, load, speeds)
+            from ..engine.engine import Engine  # Only now, so that the ranks' imports take the same seconds.
+            from . import calls
+
+            self._calls = calls
+            with in_pythons_words():
+                engine, example = Engine(config, self._dispatcher, count), Request("", None, 0, Settings())
+                if config.loader is None:
+                    engine.check([example], are_whole=False)
+                is_own = workload is not None or config.loader is not None
+                for notice in engine.choose_layout_for(workload) if is_own else engine.choose_layout(example, 1):
+                    note_fallback(notice)
+                engine.load(example, is_command=False)
         except BaseException:
             self.close()
             raise
@@ -121,7 +120,8 @@ class Pool:
         """The pipeline's result, with any tensor on the CPU. Ctrl-C cancels the call at its next step.
 
         A callback runs on each rank. A rank's error is raised here, with its traceback as the cause. `image`,
-        `mask_image` or `video` choose the pipeline's form that takes them. These hold for this call alone:
+        `mask_image` or `video` choose the pipeline's form that takes them, and may be paths. The command's settings,
+        such as `flow_shift` and `seed`, are arguments too. They hold for this call alone, as do these:
 
         Args:
             lora: A hub id, a folder or a file, or a list of them, in place of any others. An empty list is for none.
@@ -158,18 +158,21 @@ class Pool:
         def pass_on(event: object) -> None:
             if isinstance(event, Progress) and on_progress:
                 future.later(partial(on_progress, *event))
-            elif isinstance(event, calls.Preview) and on_preview:
+            elif isinstance(event, self._calls.Preview) and on_preview:
                 future.later(partial(on_preview, event.output))
 
-        task, generators = (
-            self._task_for(args, kwargs, previews if on_preview else 0),
-            calls.generators_in(args, kwargs),
-        )
+        def finish(ended: Future[Any]) -> None:
+            (outcome,) = self._outcomes_of(ended, [waiting])
+            future.later(partial(_settle, future, outcome))
+
+        task = self._task_for([waiting := self._waiting(args, kwargs)], previews if on_preview else 0)
         future, task.on_event = CallFuture(partial(self._dispatcher.cancel, task)), pass_on
-        self._dispatcher.submit(task)
-        task.future.add_done_callback(
-            lambda ended: future.later(lambda: future.set_result(_result_of(ended, generators)))
-        )
+        task.future.add_done_callback(finish)
+        try:
+            self._dispatcher.submit(task)
+        except BaseException:
+            task.future.cancel()
+            raise
         return future
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -182,6 +185,8 @@ class Pool:
 
     def map(self, calls: Iterable[Mapping[str, Any] | str], return_exceptions: bool = False) -> list[Any]:
         """The results of several calls, in order. Each goes to the next data-parallel replica that is free.
+
+        Where the cards would wait for streamed blocks, calls that are alike share a batch.
 
         Args:
             calls: For each, its arguments by name, or a prompt.
@@ -216,7 +221,7 @@ class Pool:
         Raises:
             UsageError: One is neither a file, a folder nor a hub id.
         """
-        self._loras = None if lora is None else checked_loras(lora, scale)
+        self._loras = None if lora is None else whole_loras(lora, scale)
 
     def apply(self, function: Callable[[Any], Any], *, name: str | None = None, once: bool = False) -> Any:
         """Run `function(pipe)` on every rank, once the earlier calls have ended, and again after each restart.
@@ -234,10 +239,11 @@ class Pool:
         Example:
             >>> pool.apply(lambda pipe: pipe.vae.enable_tiling(), name="tiling")
         """
-        message = message_for(partial(calls.apply, function, secrets.randbits(62)))
+        message = message_for(partial(self._calls.apply, function, secrets.randbits(62)))
         name = name or f"{getattr(function, '__name__', 'function')} {next(self._numbers)}"
         task = self._dispatcher.submit(Task(message, is_for_all=True, is_lasting=not once, name=name))
-        self._has_changed |= not once
+        if not once:
+            self._unrecorded = tuple(dict.fromkeys([*self._unrecorded, "what was applied"]))
         try:
             return task.future.result()
         finally:
@@ -272,83 +278,139 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _task_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], previews: int = 0) -> Task:
-        choices = Choices.taken_from(kwargs := dict(kwargs), self._loras)
-        unrecorded = ("the model",) * (self._name is None) + ("what was applied",) * self._has_changed
-        origin = Origin({"model": self._name, **self._flags}, unrecorded)
-        return Task(message_for(calls.Call(args, kwargs, choices, origin, previews)))
+    def _waiting(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Waiting:
+        generators = generators_in(args, kwargs)
+        with self._generators.lock, in_pythons_words():
+            self._generators.check(generators)
+            asked = Asked.of(args, kwargs, self._loras, self._unrecorded)
+            return _Waiting(asked, generators, self._generators.take(generators))
+
+    def _task_for(self, batch: Sequence[_Waiting], previews: int = 0) -> Task:
+        try:
+            return Task(message_for(self._calls.Calling([waiting.asked for waiting in batch], previews)))
+        except BaseException:
+            self._give_back(batch)
+            raise
+
+    def _give_back(self, batch: Sequence[_Waiting], answers: Sequence[Any] = ()) -> None:
+        """The generators go on from where their calls have left them or, with no answers, from where they were."""
+        for waiting, answer in itertools.zip_longest(batch, answers):
+            states = [state for _, state in waiting.asked.states] if answer is None else answer.states
+            self._generators.give_back(waiting.generators, waiting.marks, states[: len(waiting.generators)])
+
+    def _outcomes_of(self, ended: Future[Any], batch: Sequence[_Waiting]) -> list[Any]:
+        error = CancelledError() if ended.cancelled() else ended.exception()
+        self._give_back(batch, () if error else ended.result())
+        return [_Failed(error)] * len(batch) if error else [answer.output for answer in ended.result()]
 
     def _call_all(self, arguments: list[_Arguments], stops_on_error: bool) -> list[Any]:
         """For each, its result, a `_Failed`, or None if it was cancelled."""
-        generators = [calls.generators_in(*item) for item in arguments]
+        generators = [generators_in(*item) for item in arguments]
         if len({generator for own in generators for generator in own}) < sum(map(len, generators)):
             raise UsageError("Several calls share a generator, but they run side by side. Give each its own.")
-        news: _News = queue.SimpleQueue()
-
-        def report(index: int, event: object) -> None:
-            news.put((index, event if isinstance(event, Progress) else None))
-
         outcomes: list[Any] = [None] * len(arguments)
-        tasks: dict[int, Task] = {}
-        for index, item in enumerate(arguments):
-            try:
-                tasks[index] = replace(self._task_for(*item), on_event=partial(report, index))
-            except WrapperError as error:
-                outcomes[index] = _Failed(error)
-                if stops_on_error:
-                    return outcomes
+        waiting: dict[int, _Waiting] = {}
         try:
-            for task in tasks.values():
-                self._dispatcher.submit(task).future.add_done_callback(task.on_event)
-            with closing(self._as_they_end(len(tasks), news)) as ended:
-                for index in ended:
-                    if stops_on_error and tasks[index].future.exception():
-                        break
-            for index, task in tasks.items():
-                if task.future.done():
-                    failure = task.future.exception()
-                    outcomes[index] = _Failed(failure) if failure else _result_of(task.future, generators[index])
+            for index, item in enumerate(arguments):
+                try:
+                    waiting[index] = self._waiting(*item)
+                except WrapperError as error:
+                    outcomes[index] = _Failed(error)
+                    if stops_on_error:
+                        return outcomes
+            self._run(self._batches(waiting), waiting, outcomes, stops_on_error)
         finally:
-            for task in tasks.values():
-                self._dispatcher.cancel(task)
+            self._give_back(list(waiting.values()))
         return outcomes
 
-    def _as_they_end(self, count: int, news: _News) -> Generator[int, None, None]:
+    def _batches(self, waiting: Mapping[int, _Waiting]) -> list[list[int]]:
+        """Of neighbours that are alike."""
+        batches: list[list[int]] = []
+        for kind, run in itertools.groupby(waiting, lambda index: waiting[index].asked.kind):
+            indices, size = list(run), 1
+            if kind is not None and len(indices) > 1:
+                asking = Task(message_for(partial(self._calls.batch_size, waiting[indices[0]].asked, len(indices))))
+                size = self._dispatcher.submit(asking).future.result()
+            batches += [indices[start : start + size] for start in range(0, len(indices), size)]
+        return batches
+
+    def _run(
+        self, batches: list[list[int]], waiting: Mapping[int, _Waiting], outcomes: list[Any], stops_on_error: bool
+    ) -> None:
         """It shows one call's steps, or how many have ended. A notebook needs that on the caller's thread."""
-        is_alone, left = count == 1, count
-        with tqdm(total=None if is_alone else count, **self._bar_settings) as bar:
-            while left:
-                index, progress = news.get()
-                if progress is None:
-                    yield index
-                    left -= 1
-                    bar.update(not is_alone)
-                elif is_alone:
-                    bar.total = progress.total
-                    bar.update(progress.done - bar.n)
+        news: _News = queue.SimpleQueue()
+        tasks: dict[Task, list[int]] = {}
+
+        def queue_up(indices: list[int]) -> None:
+            try:
+                task = self._task_for([waiting[index] for index in indices])
+            except WrapperError as error:
+                (task := Task(())).future.set_exception(error)
+            else:
+                task.on_event = lambda event: news.put((task, event))
+                self._dispatcher.submit(task)
+            tasks[task] = indices
+            task.future.add_done_callback(lambda _: news.put((task, None)))
+
+        is_alone, settings = len(waiting) == 1, {"file": Forgiving(sys.stderr), **self._bar_settings}
+        try:
+            for indices in batches:
+                queue_up(indices)
+            with tqdm(total=None if is_alone else len(waiting), **settings) as bar:
+                while tasks:
+                    task, progress = news.get()
+                    if progress is not None:
+                        if is_alone:
+                            bar.total = progress.total
+                            bar.update(progress.done - bar.n)
+                        continue
+                    indices = tasks.pop(task)
+                    if task.future.exception() and len(indices) > 1:  # One of them may be the cause.
+                        for index in indices:
+                            queue_up([index])
+                        continue
+                    own = self._outcomes_of(task.future, [waiting[index] for index in indices])
+                    for index, outcome in zip(indices, own, strict=True):
+                        outcomes[index] = outcome
+                    if stops_on_error and task.future.exception():
+                        break
+                    bar.update(0 if is_alone else len(indices))
+        finally:
+            for task in tasks:
+                self._dispatcher.cancel(task)
 
 
-def _result_of(ended: Future[Any], generators: list[torch.Generator]) -> Any:
-    """The generators then go on from where the call has left them."""
-    result, states = ended.result()
-    for generator, state in zip(generators, states, strict=True):
-        generator.set_state(state)
-    return result
+def _settle(future: Future[Any], outcome: object) -> None:
+    if isinstance(outcome, _Failed):
+        raise outcome.error
+    future.set_result(outcome)
 
 
-def _degrees(given: tuple[int | None, ...]) -> Degrees:
-    if any(degree is not None for degree in given):
-        return Degrees(*(1 if degree is None else degree for degree in given))
-    return Degrees(card_count() or 1)
-
-
-def _source(model: object) -> str | Callable[[], Any]:
+def _config_for(model: object, dtype: torch.dtype, settings: dict[str, Any]) -> EngineConfig:
+    declared = declarations_of(EngineConfig)
+    if unknown := sorted(settings.keys() - declared):
+        raise ArgumentTypeError(f"A pool has no setting `{unknown[0]}`. These exist: {', '.join(declared)}.")
+    settings = {name: value for name, value in settings.items() if value is not None}
+    check_settings(settings.get("timeout", 1), settings.get("exchange"))
+    Degrees(**{name: value for name, value in settings.items() if name in vars(Degrees())})  # For its errors.
+    limit = checked_limit(settings.pop("memory_limit", "auto"))
+    own: dict[str, Any] = {"dtype": str(dtype).removeprefix("torch."), "memory_limit": limit}
+    for name, value in settings.items():
+        if declared[name].is_part or name in ("model_config", "plan"):
+            own[name] = whole_path(os.fspath(value))
+        elif declared[name].choices and value not in declared[name].choices:  # type: ignore[operator]
+            raise UsageError(f"{name} must be one of {', '.join(declared[name].choices or ())}, not {value!r:.60}.")
     if isinstance(model, str | os.PathLike):
-        name = resolve_model(os.fspath(model))[0]
-        return os.path.abspath(name) if os.path.isdir(name) else name  # A restart may come after a change of folder.
+        name = os.fspath(model)
+        # xDiT's aliases give only the model, whose defaults are then its publisher's.
+        source = name if is_file(name) or recipe_named(name) else resolve_model(name)[0]
+        return EngineConfig(os.path.abspath(source) if os.path.exists(source) else source, **settings | own)
     if not callable(model) or hasattr(model, "components"):
         raise ArgumentTypeError(
             f"A pool takes a hub id, a folder, or a function that loads a pipeline, not a {type(model).__name__}. "
             "Each rank loads its own."
         )
-    return model
+    for_loading = ("quantize", "pipeline", "variant", "revision", "model_config")
+    if idle := [name for name in settings if declared[name].is_part or name in for_loading]:
+        raise UsageError(f"`{idle[0]}` is for a model that the pool loads itself. Do that in your function.")
+    return EngineConfig("", **settings | own, loader=model)

@@ -3,15 +3,17 @@
 import functools
 import gc
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 import torch
 from torch import Tensor
 
 from . import transport
-from .host import Copies, Mark, Platform
+from .host import Copier, Copy, Mark, Platform
 
+_RING_BUFFERS, _RING_BYTES = 4, 8 << 20
 _WITHOUT_HALF_CONV3D = range(90800, 91500)  # cuDNN's releases, whose kernels for it torch avoids
 
 
@@ -46,7 +48,7 @@ class Cuda(Platform):
         return torch.accelerator.device_index(self.device.index)
 
     def on_this_stream(self) -> AbstractContextManager[object]:
-        return self._on(torch.cuda.current_stream(self.device))
+        return self.on_stream(torch.cuda.current_stream(self.device))
 
     def room(self) -> float:
         self.empty_cache()
@@ -87,12 +89,20 @@ class Cuda(Platform):
         end.synchronize()
         return start.elapsed_time(end) / 1000
 
-    def copy_aside(self, copies: Copies, after: Mark) -> None:
-        with self._on(self._copy_stream):
-            after.wait(self._copy_stream)
-            for target, source in copies:
-                target.copy_(source, non_blocking=True)
-            self._copy_stream.synchronize()
+    def copier(self) -> Copier:
+        return _StreamCopier(self)
+
+    def lock_pages(self, memory: Tensor) -> bool:
+        with self.selected():
+            if not int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+                return True
+            with suppress(RuntimeError):  # A refusal leaves an error, which the next kernel's launch takes away.
+                torch.ones(1, device=self.device)
+        return False
+
+    def unlock_pages(self, memory: Tensor) -> None:
+        with self.selected():
+            torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
     def finish(self) -> None:
         # Destroying a group that a CUDA graph has captured hangs. With no graph, a reset would import the compiler,
@@ -147,18 +157,46 @@ class Cuda(Platform):
     def advice_for_transfers(self, error: str) -> str:
         return transport.advice_for(error)
 
-    @functools.cached_property
-    def _copy_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
-
     @contextmanager
-    def _on(self, stream: torch.cuda.Stream) -> Iterator[None]:
+    def on_stream(self, stream: torch.cuda.Stream) -> Iterator[None]:
         with self.selected(), torch.cuda.stream(stream):
             yield
 
     def _prefers_cudnn(self) -> bool:
         """As torch does: on Hopper and on Blackwell's data-centre cards. AMD numbers some of its cards alike."""
         return not torch.version.hip and torch.cuda.get_device_capability(self.device)[0] in (9, 10)
+
+
+class _StreamCopier(Copier):
+    """Pageable memory passes through a small ring of locked buffers. The driver's own way can stall other threads."""
+
+    def __init__(self, card: Cuda) -> None:
+        self._card = card
+        self._ring: deque[tuple[Tensor, Mark]] = deque()  # each buffer, and when it has been read
+
+    def copy(self, copies: Sequence[Copy], after: Mark) -> None:
+        with self._card.on_stream(self._stream):
+            after.wait(self._stream)
+            for target, source, is_locked in copies:
+                if is_locked or not (source.is_contiguous() and target.is_contiguous()):
+                    target.copy_(source, non_blocking=True)
+                else:
+                    self._through_the_ring(*(each.reshape(-1).view(torch.uint8) for each in (target, source)))
+            self._stream.synchronize()
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._card.device)
+
+    def _through_the_ring(self, target: Tensor, source: Tensor) -> None:
+        for into, piece in zip(target.split(_RING_BYTES), source.split(_RING_BYTES), strict=True):
+            if len(self._ring) < _RING_BUFFERS:
+                buffer = torch.empty(_RING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+            else:
+                buffer, is_read = self._ring.popleft()
+                is_read.synchronize()
+            into.copy_(buffer[: len(piece)].copy_(piece), non_blocking=True)
+            self._ring.append((buffer, self._card.mark()))
 
 
 def _avoids_cudnn_for_half_conv3d() -> bool:

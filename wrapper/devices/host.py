@@ -8,13 +8,27 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Mark = Any  # a point in a device's work, from `Platform.mark`
-Copies = Sequence[tuple[Tensor, Tensor]]  # each target, with its source
+
+
+class Copy(NamedTuple):
+    target: Tensor
+    source: Tensor  # on the host
+    is_locked: bool = False  # whether the source's pages are
+
+
+class Copier:
+    """For one thread, which copies from the host beside the device's other work."""
+
+    def copy(self, copies: Sequence[Copy], after: Mark) -> None:
+        """It begins once that work has reached `after`, and returns when it is done."""
+        for target, source, _ in copies:
+            target.copy_(source)
 
 
 class Platform:
@@ -86,10 +100,15 @@ class Platform:
         """The host waits for `end`."""
         return end - start
 
-    def copy_aside(self, copies: Copies, after: Mark) -> None:
-        """Copy from the host beside the device's other work, once that has reached `after`. Returns when it is done."""
-        for target, source in copies:
-            target.copy_(source)
+    def copier(self) -> Copier:
+        return Copier()
+
+    def lock_pages(self, memory: Tensor) -> bool:
+        """Of these bytes on the host, so that the device reads them itself. Returns whether that was granted."""
+        return False
+
+    def unlock_pages(self, memory: Tensor) -> None:
+        """Of bytes for which `lock_pages` was granted."""
 
     def finish(self) -> None:
         """End all work that process groups must outlive."""

@@ -1,5 +1,6 @@
 """Measuring the ranks: the link between them, how fast each computes, and how fast the host fills a card."""
 
+import mmap
 import statistics
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import torch
 
 from ..costs import Link, levelled
 from ..devices.current import platform
-from ..devices.host import Platform
+from ..devices.host import Copy, Platform
 from .collectives import Group
 
 _ENOUGH_SECONDS = 0.025  # A shorter burst may have been held up by the host, and a longer one holds up the user.
@@ -17,7 +18,7 @@ _LARGEST_BYTES = 16 << 20
 _SMALLEST_BYTES = 1 << 20  # Less would fit into the buffers of a slow link, which would then seem fast.
 _TINY_TRANSFERS = 8
 _TRIES = 3
-_COPIED_BYTES = 8 << 20
+_COPIED_BYTES = 256 << 20  # more than most CPUs' caches hold
 _SECONDS_TO_COMPARE, _SECONDS_TO_ESTIMATE = 0.1, 0.001  # of each try. A card's clock takes a while to rise.
 _SMALLEST_SIDE, _LARGEST_SIDE = 256, 4096  # of the matrices
 _SECONDS_FOR_A_PRODUCT = 0.0005  # A shorter one would time its launch.
@@ -73,16 +74,25 @@ def measure_speeds(gather: Gather) -> tuple[float, ...]:
 
 
 def measure_host_bandwidth(gather: Gather) -> float:
-    """Bytes a second to the slowest card, while all ranks copy."""
-    own, size, seconds = platform(), _within_room(_COPIED_BYTES, gather), []
-    source = torch.ones(size, dtype=torch.uint8, device="cpu")
-    target = torch.empty_like(source, device=own.device)
-    gather(None)
-    for _ in range(_TRIES):
-        start = time.perf_counter()
-        target.copy_(source)
-        own.synchronize()
-        seconds.append(time.perf_counter() - start)
+    """Bytes a second to the slowest card, as streamed blocks go: from page-locked memory, while all ranks copy."""
+    own, seconds = platform(), []
+    piece = _within_room(_LARGEST_BYTES, gather)
+    # A CPU rank has no slot, and a small card holds no large model.
+    size = piece if piece < _LARGEST_BYTES or not own.is_card else _COPIED_BYTES
+    source = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8).fill_(1)
+    target, copier = torch.empty(piece, dtype=torch.uint8, device=own.device), own.copier()
+    is_locked = own.lock_pages(source)
+    try:
+        for _ in range(_TRIES):
+            gather(None)
+            start = time.perf_counter()
+            copier.copy([Copy(target, part, is_locked) for part in source.split(piece)], own.mark())
+            seconds.append(time.perf_counter() - start)
+            if max(gather(seconds[-1])) > 4 * _ENOUGH_SECONDS:
+                break
+    finally:
+        if is_locked:
+            own.unlock_pages(source)
     return min(gather(size / min(seconds)))
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..memory.stock import hide_progress_bars
+from ..loading.pipelines import hide_progress_bars
 
 _SIDE = 96  # of the picture. Its 36 tokens and the prompt's 13 do not divide evenly among most counts of ranks.
 _TEXT_WIDTH = 64

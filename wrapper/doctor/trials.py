@@ -18,8 +18,8 @@ from ..distributed.mesh import current_mesh
 from ..distributed.world import devices_in_words, initialize, shutdown
 from ..families import parallelize
 from ..memory.choice import Kind, limit_giving
-from ..memory.fitting import fit
 from ..memory.machine import Limits
+from ..memory.placement import place_within
 from ..memory.sharding import shard_weights
 from ..memory.vae import parallelize_vae
 from .findings import REPORT_IT, Finding, failure
@@ -71,11 +71,11 @@ def _divided(exchange: Exchange | None, pipe: DiffusionPipeline) -> DiffusionPip
 def _placed(kind: Kind, pipe: DiffusionPipeline) -> DiffusionPipeline:
     """A first call shows what the sizes are."""
     mesh = current_mesh()
-    placing = fit(parallelize(pipe), Limits([1e9] * mesh.size), mesh)
+    placing = place_within(Limits([1e9] * mesh.size), parallelize(pipe), mesh)
     placing.host_bandwidth = 1e15  # so that shards are never the faster
     picture_from(pipe)
-    assert placing.last is not None
-    placing.limit, placing.last = limit_giving(kind, *placing.last[1:]), None
+    assert placing.plan is not None
+    placing.limit = limit_giving(kind, placing.plan.sizes, placing.plan.machine)
     return pipe
 
 

@@ -1,40 +1,32 @@
 """What to do after running out of memory."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import torch
 
 from ..degrees import Degrees
 from ..devices.out_of_memory import is_out_of_memory
 from ..errors import UsageError
-from ..memory.sharded_weights import weights_per_rank
-from ..runtime.adapter import denoisers_of
-from .pipeline_spec import PipelineSpec
-
-
-def gigabytes_of_weights(spec: PipelineSpec, ranks: int) -> float:
-    """Of the denoisers, on each of `ranks` that shard them."""
-    itemsize = getattr(torch, spec.config.dtype).itemsize
-    return itemsize * sum(weights_per_rank(model, ranks) for model in denoisers_of(spec.shell)) / 1e9
+from .config import EngineConfig
 
 
 @contextmanager
-def advising(spec: PipelineSpec, degrees: Degrees, batch_size: int = 1) -> Iterator[None]:
+def advising(config: EngineConfig, degrees: Degrees, batch_size: int = 1) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        is_in_vae = bool(re.search(r"autoencoders.*, in (?!__init__)", str(error.__cause__)))  # The rank's traceback.
-        remedies = "; ".join(_remedies(spec, degrees, batch_size, is_in_vae))
-        raise UsageError(f"Out of memory{' in the VAE' * is_in_vae}. Try, in this order: {remedies}.") from error
+        is_in_vae = getattr(error, "stage", "") in ("inputs", "decoding")
+        where, remedies = (
+            " in the VAE" if is_in_vae else "",
+            "; ".join(_remedies(config, degrees, batch_size, is_in_vae)),
+        )
+        raise UsageError(f"Out of memory{where}. Try, in this order: {remedies}.") from error
 
 
-def _remedies(spec: PipelineSpec, degrees: Degrees, batch_size: int, is_in_vae: bool) -> Iterator[str]:
+def _remedies(config: EngineConfig, degrees: Degrees, batch_size: int, is_in_vae: bool) -> Iterator[str]:
     """Those that cost the least time come first."""
-    config, replica = spec.config, degrees.replica_ranks
+    replica = degrees.replica_ranks
     if batch_size > 1:
         yield "--batch_size 1"
     if config.dtype == "float32":

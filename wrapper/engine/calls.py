@@ -7,13 +7,14 @@ from typing import Any
 
 from diffusers import DiffusionPipeline
 
-from ..hub import commit_of
+from ..aliases import with_recipes_loras
+from ..hub import commit_of, is_hub_file, looks_like_hub_id, split_expert
 from ..inputs.media import size_of
 from ..results.videos import USUAL_FPS
 from ..traits import SIZED_BY_THEIR_INPUT, frame_rate_of
 from .declarations import declarations_of
 from .pipeline_spec import PipelineSpec
-from .request import NUMBERS, Settings, split_expert
+from .request import NUMBERS, Settings
 
 RATES = ("frame_rate", "fps")  # as pipelines name the argument
 _ARGUMENTS = [name for name, declared in declarations_of(Settings).items() if declared.is_argument]
@@ -21,7 +22,7 @@ _SHAPING_INPUTS = ("image", "video", "control_image")  # The first that is there
 
 
 @dataclass(frozen=True)
-class Call:
+class PipelineCall:
     """All that the ranks need for requests with the same settings, but their prompts and seeds."""
 
     settings: Settings  # with the defaults filled in
@@ -31,7 +32,7 @@ class Call:
     negative_prompt: str | None  # for a request that has none
     fps: int
     has_alpha: bool
-    commits: dict[str, str | None]  # of each LoRA's source
+    commits: dict[str, str | None]  # of each LoRA's source on the hub
 
     def whole(self, negative_prompt: str | None = None) -> dict[str, Any]:
         """Every argument, with the pipeline's defaults, and with the inputs' names for their contents."""
@@ -40,23 +41,28 @@ class Call:
         return {**self.pipeline_defaults, **self.settings.inputs, **self.arguments, **own}
 
 
-def call_for(spec: PipelineSpec, asked: Settings) -> Call:
-    defaults, model_defaults = spec.defaults(asked.inputs), spec.config.defaults
-    settings = with_size(spec, asked, with_defaults(asked, _usable(model_defaults, asked, defaults)))
+def call_for(spec: PipelineSpec, asked: Settings) -> PipelineCall:
+    defaults, model_defaults = spec.defaults(asked.input_names), spec.config.defaults
+    settings = with_size(
+        spec, asked, with_defaults(_with_recipe(asked, model_defaults), _usable(model_defaults, asked, defaults))
+    )
     arguments = _arguments(settings, defaults)
     negative = model_defaults.get("negative_prompt")
-    if "negative_prompt" not in defaults or not spec.is_guided({**defaults, **arguments, "negative_prompt": negative}):
+    is_read = "negative_prompt" in defaults and not any(name.endswith("prompt_embeds") for name in arguments)
+    if not (
+        negative is not None and is_read and spec.is_guided({**defaults, **arguments, "negative_prompt": negative})
+    ):
         negative = None
     sources = [split_expert(lora)[1] for lora in settings.lora]
-    return Call(
+    return PipelineCall(
         settings,
-        spec.pipeline_class(settings.inputs),
+        spec.pipeline_class(settings.input_names),
         arguments,
         defaults,
         negative,
         _frame_rate(spec, settings),
         spec.has_alpha,
-        {source: commit_of(source) for source in sources},
+        {source: commit_of(source) for source in sources if is_hub_file(source) or looks_like_hub_id(source)},
     )
 
 
@@ -68,7 +74,7 @@ def with_defaults(asked: Settings, defaults: Mapping[str, Any]) -> Settings:
 
 def with_size(spec: PipelineSpec, asked: Settings, settings: Settings) -> Settings:
     """Where no size was asked for, a default one says only how large a result in the input's shape may be."""
-    defaults, name = spec.defaults(settings.inputs), next(filter(settings.inputs.get, _SHAPING_INPUTS), None)
+    defaults, name = spec.defaults(settings.input_names), next(filter(settings.inputs.get, _SHAPING_INPUTS), None)
     usual_height, usual_width = spec.geometry.usual_size(defaults)
     height, width = settings.height or usual_height, settings.width or usual_width
     if settings.resize_input_images:
@@ -91,12 +97,12 @@ def with_size(spec: PipelineSpec, asked: Settings, settings: Settings) -> Settin
 def would_stretch(spec: PipelineSpec, settings: Settings) -> bool:
     """Whether the pipeline would force an input into its own size."""
     has_input = any(map(settings.inputs.get, _SHAPING_INPUTS))
-    return has_input and not spec.pipeline_class(settings.inputs).__name__.startswith(SIZED_BY_THEIR_INPUT)
+    return has_input and not spec.pipeline_class(settings.input_names).__name__.startswith(SIZED_BY_THEIR_INPUT)
 
 
 def _frame_rate(spec: PipelineSpec, settings: Settings) -> int:
     """Sound keeps time only at the rate that the model was given or, if it takes none, at its own."""
-    defaults, fixed = spec.defaults(settings.inputs), getattr(spec.shell, "fps", None)
+    defaults, fixed = spec.defaults(settings.input_names), getattr(spec.shell, "fps", None)
     rates = [
         *map((settings.pipeline_arguments or {}).get, RATES),
         fixed if spec.makes_sound and not defaults.keys() & RATES else None,
@@ -108,9 +114,24 @@ def _frame_rate(spec: PipelineSpec, settings: Settings) -> int:
     return round(next(filter(None, rates), USUAL_FPS))
 
 
+def _with_recipe(asked: Settings, recipe: Mapping[str, Any]) -> Settings:
+    """Its schedule holds unless another scheduler is asked for, and its sigmas only for as many steps."""
+    lora, lora_scale = with_recipes_loras(recipe, asked.lora, asked.lora_scale)
+    own: dict[str, Any] = {"lora": lora, "lora_scale": lora_scale}
+    if asked.scheduler in (None, recipe.get("scheduler")):
+        settings = {**recipe.get("scheduler_config", {}), **(asked.scheduler_config or {})}
+        own |= {"scheduler": recipe.get("scheduler"), "scheduler_config": settings or None}
+        steps = asked.num_inference_steps or recipe.get("num_inference_steps")
+        if not asked.sigmas and steps == len(recipe.get("sigmas", ())):
+            own["sigmas"] = recipe["sigmas"]
+    if asked.sigmas:
+        own["num_inference_steps"] = len(asked.sigmas)
+    return replace(asked, **own)
+
+
 def _usable(model_defaults: Mapping[str, Any], asked: Settings, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """A default is dropped where the pipeline has no such argument, as video to video has no `num_frames`."""
-    taken = {*defaults, *["guidance_scale"] * ("true_cfg_scale" in defaults)}
+    taken = {*defaults, "guidance_scale"} if "true_cfg_scale" in defaults else set(defaults)
     taken |= {"height", "width"} if asked.resize_input_images else set()
     return {name: value for name, value in model_defaults.items() if name in taken or name not in _ARGUMENTS}
 

@@ -1,5 +1,6 @@
 """On the ranks: the same call on one rank and divided, and how far rounding alone would set them apart."""
 
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,10 +19,11 @@ from ..results.result import Result
 from ..results.stages import Stages
 from ..runtime.adapter import denoisers_of
 from ..wrapping.repeating import only_once
-from .calls import Call
+from . import preparing
+from .calls import PipelineCall
+from .on_ranks import Text, finite_outcome, job_for
 from .pixels import pixels_of
-from .runner import Runner, Text, skipped_steps
-from .stopwatch import Stopwatch
+from .runner import Listeners, Outcome, Runner
 from .text_cache import TextCache
 
 _NUDGED_AT_ONCE = 1 << 20  # numbers. They pass through fp32, for which a whole output may not have room.
@@ -42,6 +44,11 @@ class CacheEffect(NamedTuple):
     panels: Result
 
 
+class QuantisingEffect(NamedTuple):
+    distance: float
+    psnr: float
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Distances are relative L2 from one rank's result. Each figure of the divided call is its worst rank's."""
@@ -52,33 +59,44 @@ class Comparison:
     divided: Cost
     panels: Result  # both results, and their difference, brightened
     cache: CacheEffect | None
+    pixels: np.ndarray  # of the divided call
 
 
 @only_once()  # It divides the model on its way.
-def compare(call: Call, texts: Sequence[Text], worker: Worker) -> Comparison:
+def compare(call: PipelineCall, texts: Sequence[Text], worker: Worker) -> Comparison:
     """Every rank makes the one-rank result for itself, so that none waits for another beyond the timeout."""
     runner: Runner = worker.subject
-    with _rounding_differently(runner.prepare(call, texts)[0], worker.world.device):
-        rounded, _ = _measure(runner, call, texts, warm_up=False)
-    runner.compile()
-    alone, alone_cost = _measure(runner, call, texts, warm_up=runner.config.use_torch_compile)
-    runner.divide()
-    divided, cost = _measure(runner, call, texts, warm_up=True)
+    with _rounding_differently(runner.pipe, worker.world.device):
+        rounded, *_ = _measure(runner, call, texts, warm_up=False)
+    preparing.compile_blocks(runner.pipe, runner.config)
+    alone, alone_cost, _ = _measure(runner, call, texts, warm_up=runner.config.use_torch_compile)
+    preparing.divide(runner.pipe, runner.config)
+    divided, cost, outcome = _measure(runner, call, texts, warm_up=True)
     cache = None
     if call.settings.cache:
-        skipped = skipped_steps(runner.last_used, call)
         uncached = replace(call, settings=replace(call.settings, cache_method="none"))
-        exact, exact_cost = _measure(runner, uncached, texts, warm_up=False)
-        psnr = -10 * np.log10(np.mean((divided - exact) ** 2).clip(1e-10))
+        exact, exact_cost, _ = _measure(runner, uncached, texts, warm_up=False)
         both = Result(np.concatenate([exact[0], divided[0]], -2), call.fps).as_bytes()
-        cache = CacheEffect(float(psnr), skipped, exact_cost.seconds / cost.seconds, both)
+        cache = CacheEffect(_psnr(divided, exact), outcome.skipped_steps, exact_cost.seconds / cost.seconds, both)
 
     own_figures = (_distance(divided, alone), _distance(rounded, alone), cost.seconds, cost.peak_bytes)
     distance, rounding, seconds, peak_bytes = np.max(gather_from_all_replicas(own_figures), 0)
     difference = np.abs(divided - alone)[0]
     panels = np.concatenate([alone[0], divided[0], difference / max(difference.max(), 1 / 255)], -2)
     worst_cost = Cost(seconds, peak_bytes, cost.stages)
-    return Comparison(distance, rounding, alone_cost, worst_cost, Result(panels, call.fps).as_bytes(), cache)
+    shown = Result(panels, call.fps, recipe=outcome.recipe, context=outcome.context).as_bytes()
+    return Comparison(distance, rounding, alone_cost, worst_cost, shown, cache, divided)
+
+
+def against_unquantised(
+    call: PipelineCall, texts: Sequence[Text], pixels: np.ndarray, worker: Worker
+) -> QuantisingEffect:
+    config, start, worker.subject = replace(worker.subject.config, quantize=None), worker.subject.start, None
+    gc.collect()
+    worker.subject = runner = Runner(config, start, worker.world)
+    preparing.divide(runner.pipe, config)
+    exact, *_ = _measure(runner, call, texts, warm_up=False)
+    return QuantisingEffect(_distance(pixels, exact), _psnr(pixels, exact))
 
 
 @contextmanager
@@ -100,20 +118,25 @@ def _rounding_differently(pipe: DiffusionPipeline, device: torch.device) -> Iter
         yield
 
 
-def _measure(runner: Runner, call: Call, texts: Sequence[Text], warm_up: bool) -> tuple[np.ndarray, Cost]:
-    def make() -> tuple[np.ndarray, float, Stages]:
-        began, stopwatch, runner.texts = time.perf_counter(), Stopwatch(), TextCache()
-        with stopwatch.during("inputs"):
-            pipe, arguments = runner.prepare(call, texts)
-        pixels = pixels_of(runner.run(pipe, arguments, texts[0], stopwatch)).cpu().float().numpy()
-        return pixels, time.perf_counter() - began, stopwatch.stop()
+def _measure(
+    runner: Runner, call: PipelineCall, texts: Sequence[Text], warm_up: bool
+) -> tuple[np.ndarray, Cost, Outcome]:
+    def make() -> tuple[np.ndarray, Cost, Outcome]:
+        platform().reset_peak()
+        began, listeners, runner.texts = time.perf_counter(), Listeners(), TextCache()
+        outcome = finite_outcome(runner, job_for(call, texts), listeners)
+        pixels = pixels_of(outcome.output).cpu().float().numpy()
+        cost = Cost(time.perf_counter() - began, platform().peak(), listeners.stopwatch.stop())
+        return pixels, cost, outcome._replace(output=None)
 
     if warm_up:
         make()
-    platform().reset_peak()
-    pixels, seconds, stages = make()
-    return pixels, Cost(seconds, platform().peak(), stages)
+    return make()
 
 
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected).clip(1e-30))
+
+
+def _psnr(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(-10 * np.log10(np.mean((actual - expected) ** 2).clip(1e-10)))

@@ -1,26 +1,27 @@
 """What is loaded, and how it runs. Nothing here needs torch."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..aliases import MODELS, resolve_model
+from ..aliases import MODELS, RECIPES, resolve_model
 from ..costs import EXCHANGES, Exchange
 from ..degrees import LARGEST_SHARE, Degrees
 from ..errors import UsageError
-from ..hub import commit_of
+from ..hub import commit_of, is_file
 from ..memory.choice import read_limit
 from ..pool.launch import Nodes
 from ..processes import is_rank
-from .declarations import COUNT, NATURAL, PORT, SECONDS, Range, declaring
+from .declarations import COUNT, NATURAL, PORT, SECONDS, Range, declarations_of, declaring
 
 _OFFLOADING = {f"enable_{kind}_cpu_offload": kind for kind in ("model", "sequential", "group")}
 _TORCHRUNS_PORT = 29500
 
 _model = declaring("the model", is_decisive=True)
+_part = declaring("the model", is_decisive=True, is_part=True, metavar="WEIGHTS")
 _ranks = declaring("ranks (unless given, all GPUs in the layout that is fastest on them)")
 _memory = declaring("memory")
 _speed = declaring("speed")
@@ -34,18 +35,22 @@ def _size(word: str) -> str:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = _model(None, f"a hub id, a folder, a .safetensors file, or one of {', '.join(MODELS)}")
+    model: str = _model(None, f"a hub id, a folder, a single file, or one of {', '.join([*MODELS, *RECIPES])}")
     pipeline: str | None = _model(None, "diffusers' class, in place of the one that suits the inputs", metavar="CLASS")
-    transformer: str | None = _model(None, "a .gguf or .safetensors file, in place of the model's own", metavar="FILE")
-    transformer_2: str | None = _model(None, "the same for a second expert", metavar="FILE")
+    transformer: str | None = _part(None, "a file, a folder or a hub id, in place of the model's own")
+    transformer_2: str | None = _part(None, "the same for a second expert")
+    text_encoder: str | None = _part(None, "the same for the first text encoder")
+    text_encoder_2: str | None = _part(None, "and for the second, such as FLUX's T5")
+    text_encoder_3: str | None = _part(None, "and for the third")
+    text_encoder_4: str | None = _part(None, "and for the fourth")
+    vae: str | None = _part(None, "and for the VAE")
     variant: str | None = _model(None, "of the weights, such as fp16", metavar="NAME")
-    vae: str | None = _model(None, "a hub id, a folder or a file, in place of the model's own", metavar="MODEL")
     revision: str | None = _model(None, "a branch, tag or commit of the model on the hub", metavar="NAME")
     model_config: str | None = _model(
         None, "for a single file: the hub id or folder with its configuration (diffusers' guess)", metavar="MODEL"
     )
     plan: str | None = _model(None, "a Python file that defines PLAN, for a model that has none", metavar="FILE")
-    controlnet: str | None = _model(None, "a hub id or a folder", metavar="MODEL")
+    controlnet: str | None = _part(None, "a hub id or a folder")
     dtype: str = _model("bfloat16", "of the weights", choices=("bfloat16", "float16", "float32"))
 
     ulysses_degree: int | None = _ranks(None, "ranks that divide the tokens, and trade them for heads", limit=COUNT)
@@ -82,7 +87,11 @@ class EngineConfig:
     )
     use_torch_compile: bool = _speed(False, "compile the blocks")
 
-    quantize: str | None = _approximation(None, "the weights of the denoisers' blocks", choices=("fp8", "int8"))
+    quantize: str | None = _approximation(
+        None,
+        "the weights of the denoisers' blocks. The last two also multiply in 8 bits",
+        choices=("fp8", "int8", "w8a8_fp8", "w8a8_int8"),
+    )
     use_fp8_comms: bool = _approximation(False, "send queries, values and outputs as fp8")
     unet_mode: str | None = _approximation(
         None, "the second uses stale activations", choices=("full_sync", "corrected_async_gn")
@@ -93,32 +102,52 @@ class EngineConfig:
     # By the names of a request's settings, in place of the model's. They hold where the pipeline can use them.
     own_defaults: Mapping[str, Any] = field(default_factory=dict)
     expects_any_size: bool = False  # as a server does. Blocks are then compiled for all sizes at once.
+    loader: Callable[[], Any] | None = None  # a pool's function that returns the pipeline, in place of `model`
+    recorded_layout: tuple[Degrees, tuple[int, ...]] | None = None  # with its shares, for where none is given
 
     def __post_init__(self) -> None:
-        _ = self.degrees, self.single_file or self.source  # For their errors.
-        files = [self.transformer or "", self.transformer_2 or ""]
-        is_quantised = any(file.endswith(".gguf") for file in files)
-        conflicts = {
-            "Sharding and offloading cannot both hold the weights. Use one.": self.is_sharded and self.offload,
-            "A GGUF file cannot be sharded. Leave out --shard_dit.": self.is_sharded and is_quantised,
-            "Quantised weights cannot be sharded. Leave out --shard_dit.": self.is_sharded and self.quantize,
-            "--quantize is for the model's own denoisers. Give a GGUF file in its place.": self.quantize and any(files),
-            "--quantize is not for a single file. Give a folder or a hub id.": self.quantize and self.single_file,
-            "--model_config is for a --model that is a single file.": self.model_config and not self.single_file,
-            "--revision is for a model on the hub.": self.revision and Path(self.model_config or self.model).is_dir(),
-            "--unet_warmup_steps needs --unet_mode.": self.unet_warmup_steps and not self.unet_mode,
-            f"--node_rank must be less than --nnodes {self.nnodes}.": (self.node_rank or 0) >= self.nnodes,
-        }
-        for message, applies in conflicts.items():
-            if applies:
-                raise UsageError(message)
-        for name in ("transformer", "transformer_2", "plan"):
-            if (file := getattr(self, name)) and not Path(file).is_file():
-                raise UsageError(f"--{name} needs a file, and there is none at {file!r}.")
+        _ = self.degrees, self.loader or self.single_file or self.source  # For their errors.
+        denoisers = [self.single_file or "", self.transformer or "", self.transformer_2 or ""]
+        is_gguf = any(file.endswith(".gguf") for file in denoisers)
+        if self.is_sharded and self.offload:
+            raise UsageError("Sharding and offloading cannot both hold the weights. Use one.", setting="offload")
+        if self.is_sharded and (is_gguf or self.quantize):
+            what = "A GGUF file" if is_gguf else "Quantised weights"
+            raise UsageError(f"{what} cannot be sharded. Leave out --shard_dit.", setting="shard_dit")
+        if self.quantize and is_gguf:
+            raise UsageError("A GGUF file is quantised already. Leave out --quantize.", setting="quantize")
+        if self.model_config and not self.single_file:
+            raise UsageError(
+                "--model_config is for a --model that is a single file.", setting="model_config", mentions=["model"]
+            )
+        if self.revision and Path(self.model_config or self.model).is_dir():
+            raise UsageError("--revision is for a model on the hub.", setting="revision")
+        if self.unet_warmup_steps and not self.unet_mode:
+            raise UsageError(
+                "--unet_warmup_steps needs --unet_mode.", setting="unet_warmup_steps", mentions=["unet_mode"]
+            )
+        if (self.node_rank or 0) >= self.nnodes:
+            raise UsageError(
+                f"--node_rank must be less than --nnodes {self.nnodes}.", setting="node_rank", mentions=["nnodes"]
+            )
+        if self.plan and not os.path.isfile(self.plan):
+            raise UsageError(f"--plan needs a file, and there is none at {self.plan!r}.", setting="plan")
 
     @property
     def single_file(self) -> str | None:
-        return self.model if self.model.endswith(".safetensors") and Path(self.model).is_file() else None
+        return self.model if is_file(self.model) else None
+
+    @property
+    def replacements(self) -> dict[str, str]:
+        """For each component that a flag replaces."""
+        names = (name for name, declared in declarations_of(EngineConfig).items() if declared.is_part)
+        return {name: source for name in names if (source := getattr(self, name))}
+
+    @property
+    def weight_sources(self) -> list[str]:
+        """All that the loaded model is made from."""
+        own = [] if self.loader else [self.single_file or self.source]
+        return [*own, *filter(None, (self.model_config, self.plan)), *self.replacements.values()]
 
     @cached_property
     def source(self) -> str:
@@ -127,20 +156,20 @@ class EngineConfig:
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
-        return {**resolve_model(self._name)[1], **self.own_defaults}
+        return {**({} if self.loader else resolve_model(self._name)[1]), **self.own_defaults}
 
     @cached_property
     def _name(self) -> str:
         if not self.single_file:
             return self.model
-        from ..memory.single_file import guess_config
+        from ..loading.checkpoint import base_model_of
 
-        return self.model_config or guess_config(self.single_file)
+        return self.model_config or base_model_of(self.single_file)
 
-    def commits(self, *more: str) -> dict[str, str | None]:
-        """Of the model, of its other parts, and of these sources."""
-        others = filter(None, (self.controlnet, self.vae, *more))
-        return {source: commit_of(source) for source in others} | {self.source: commit_of(self.source, self.revision)}
+    def commits(self) -> dict[str, str | None]:
+        """Of the model and its other parts."""
+        others = {source: commit_of(source) for source in filter(None, [self.single_file, *self.replacements.values()])}
+        return others if self.loader else others | {self.source: commit_of(self.source, self.revision)}
 
     @property
     def is_sharded(self) -> bool:

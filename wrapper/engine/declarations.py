@@ -58,6 +58,7 @@ class Declaration:
     has_own_flag: bool = True
     is_decisive: bool = False  # whether it changes a result by more than rounding, and so belongs in the record
     is_argument: bool = False  # whether the pipeline takes it under this name
+    is_part: bool = False  # whether it replaces the checkpoint's component of this name
     is_for_videos: bool = False
 
 

@@ -1,52 +1,56 @@
 """The engine: it checks requests, loads the model on its ranks, and queues, runs and cancels calls."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..degrees import Degrees, why_idle
-from ..errors import UsageError
-from ..memory.activations import Demand
-from ..memory.components import check_packages
-from ..memory.quantising import check_quantisation
+from ..costs import Hardware
+from ..degrees import Degrees, Workload, why_idle
+from ..errors import UsageError, WrapperError
+from ..inputs.contents import sha256_of
+from ..loading.loras import Loras
 from ..pool.dispatcher import Dispatcher
 from ..pool.tasks import Task, message_for
-from ..results.records import FORMAT, Recipe, versions
-from ..screen import say
+from ..results.records import Recipe
 from . import checks, comparison, on_ranks
 from .advice import advising
-from .calls import Call, call_for
+from .calls import PipelineCall, call_for
 from .config import EngineConfig
-from .layouts import Layouts
+from .layouts import Choice, Layouts
 from .pipeline_spec import PipelineSpec
-from .preparing import Checkpoint
+from .preparing import Start
 from .prompt_lengths import PromptLengths
-from .recording import Recorder
-from .request import Request, RequestError, Settings, split_expert
-from .runner import Text
+from .recording import content_now, recipe_of
+from .request import Request, RequestError, Settings
+
+_LOOK_AHEAD = 16  # calls whose prompts are encoded together
 
 
 class Engine:
     """`start_engine` makes one. Call `choose_layout` and `load`, and then `submit` from any thread."""
 
     degrees: Degrees
+    spec: PipelineSpec  # unless a pool's function loads the pipeline
 
-    def __init__(self, config: EngineConfig, pool: Dispatcher, rank_count: int) -> None:
-        self.config, self._pool, self._rank_count = config, pool, rank_count
-        self.spec = PipelineSpec(config)
-        self._speeds: Sequence[float] = ()  # of the ranks, if they were measured
-        check_packages(self.spec.components)
-        check_quantisation(config.quantize)
-        checks.check_config(self.spec)
-        self._lengths = PromptLengths(self.spec)
-        self._calls: WeakKeyDictionary[Settings, Call] = WeakKeyDictionary()
-        self._recipes: WeakKeyDictionary[Settings, Recipe] = WeakKeyDictionary()
-        self.recorder, self._recorded_restarts = Recorder(self.spec), 0
+    def __init__(self, config: EngineConfig, dispatcher: Dispatcher, rank_count: int) -> None:
+        self.config, self.dispatcher, self._rank_count = config, dispatcher, rank_count
+        self._commits, self._shares = config.commits(), config.shares or None
+        self._hardware: Hardware | None = None  # once it has been measured
+        self._calls: WeakKeyDictionary[Settings, PipelineCall] = WeakKeyDictionary()
+        self._checked_loras: set[str] = set()
+        # Each file is looked at once, so that a run's fingerprints do not change while it plans.
+        self._content_of = functools.cache(lambda source: content_now(source, self._commits.get(source)))
+        self._digest_of = functools.cache(sha256_of)
+        if config.loader is None:
+            self.spec = PipelineSpec(config, self._commits)
+            checks.check_config(self.spec)
+            self._lengths = PromptLengths(self.spec)
 
     def __enter__(self) -> "Engine":
         return self
@@ -54,30 +58,33 @@ class Engine:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Ranks that another process has started end with the same error."""
         reason = "" if error is None else str(error) or type(error).__name__
-        self._pool.close(reason, hurry=not isinstance(error, Exception | None))
+        self.dispatcher.close(reason, hurry=not isinstance(error, Exception | None))
 
     def close(self) -> None:
-        self._pool.close()
+        self.dispatcher.close()
 
     @property
     def is_ready(self) -> bool:
-        return self._pool.is_ready
+        return self.dispatcher.is_ready
 
     @property
     def restarts(self) -> int:
-        return self._pool.restarts
+        return self.dispatcher.restarts
 
     def when_ready(self) -> Future[None]:
         """It fails with the reason if the ranks cannot start again."""
-        return self._pool.when_ready().future
+        return self.dispatcher.when_ready().future
 
-    def call_for(self, settings: Settings) -> Call:
+    def call_for(self, settings: Settings) -> PipelineCall:
         if (call := self._calls.get(settings)) is None:
             call = self._calls[settings] = call_for(self.spec, settings)
         return call
 
-    def check(self, requests: Iterable[Request]) -> list[str]:
-        """Raise for the first that cannot be made as it stands. Returns a notice for each flag that has no effect."""
+    def check(self, requests: Iterable[Request], are_whole: bool = True) -> list[str]:
+        """Raise for the first that cannot be made as it stands. Returns a notice for each flag that has no effect.
+
+        A server's flags are not whole, since each request brings its inputs.
+        """
         groups: dict[Settings, list[Request]] = defaultdict(list)
         for request in requests:
             groups[request.settings].append(request)
@@ -86,60 +93,105 @@ class Engine:
             request = alike[0]
             try:
                 checks.check_call(self.spec, call := self.call_for(settings))
+                if are_whole:
+                    checks.check_nothing_is_lacking(self.spec, call)
                 for request in _one_for_each_kind_of_negative_prompt(alike):
                     checks.check_guidance(self.spec, call, request.negative_prompt)
                     notices |= dict.fromkeys(
                         checks.notices_for_call(self.spec, settings, call, request.negative_prompt)
                     )
-            except UsageError as cause:
-                error = cause if isinstance(cause, RequestError) else RequestError(str(cause))
-                error.request = request
+                self._check_loras(call)
+            except WrapperError as cause:
+                own = RequestError(*cause.args, setting=cause.setting, mentions=cause.mentions)
+                error = cause if isinstance(cause, RequestError) else own
+                error.request, error.fault = request, cause.fault
                 raise error from None
             self._lengths.check(call, alike)
         return list(notices)
 
-    def choose_layout(self, example: Request, count: int, notices: Iterable[str], must_divide: bool = False) -> None:
-        """For `count` requests like this one. It says what it has chosen, and then the notices."""
-        self._example = self.call_for(example.settings).whole(example.negative_prompt)
-        layouts, self.degrees, how = Layouts(self.spec, self._example, count), self.config.degrees or Degrees(), ""
-        if self.config.degrees is None and self._rank_count > 1:
-            hardware = self._pool.measure_hardware(self.config.timeout)
-            self.degrees, self._speeds = layouts.best(hardware, must_divide), hardware.speeds
-            how = " (chosen; `dit-wrapper plan` lists the others)"
-            notices = filter(None, [*notices, why_idle(layouts.workload, self.degrees, hardware)])
+    def choose_layout(
+        self, example: Request, count: int, must_divide: bool = False, may_batch: bool = False
+    ) -> list[str]:
+        """For `count` requests like this one. Returns the notices."""
+        config, layouts = self.config, self._layouts(example, count)
+        self.degrees, notices = config.degrees or Degrees(), list[str]()
+        if config.degrees is None and not self._replays_the_record(notices) and self._rank_count > 1:
+            hardware = self._hardware = self.dispatcher.measure_hardware(config.timeout)
+            must_divide |= checks.needs_several_ranks(config)
+            self.degrees = layouts.best(hardware, must_divide=must_divide, may_batch=may_batch).degrees
+            notices += filter(None, [why_idle(layouts.workload, self.degrees, hardware)])
         checks.check_layout(self.spec, self.degrees)
-        say(f"Layout: {self.degrees}{how}")
-        for notice in dict.fromkeys([*notices, *checks.notices_for_layout(self.spec, self.degrees)]):
-            say(f"Note: {notice}")
+        return [*notices, *checks.notices_for_layout(self.spec, self.degrees)]
+
+    def choose_layout_for(self, workload: Workload | None) -> list[str]:
+        """For a pool that is given one, or whose pipeline only its function knows."""
+        self.degrees = self.config.degrees or Degrees(self._rank_count)
+        if workload is None or self.config.degrees or self._shares or self._rank_count == 1:
+            return []
+        hardware = self._hardware = self.dispatcher.measure_hardware(self.config.timeout)
+        self.degrees = workload.best_layout(hardware)
+        return list(filter(None, [why_idle(workload, self.degrees, hardware)]))
+
+    @property
+    def layout_in_words(self) -> str:
+        is_chosen = self._hardware is not None and self.config.degrees is None
+        return f"Layout: {self.degrees}{' (chosen; `dit-wrapper plan` lists the others)' if is_chosen else ''}"
 
     def load(
-        self,
-        settings: Settings,
-        more_loras: Sequence[str] = (),
-        divide: bool = True,
-        largest: Mapping[str, int] | None = None,
+        self, example: Request, lasting_loras: Sequence[str] = (), divide: bool = True, is_command: bool = True
     ) -> None:
-        """Wait until the ranks can make requests. They load the pipeline for these settings, and derive any other.
-
-        `largest` has the arguments of the largest call that may come, where they differ.
-        """
-        config, loras = self.config, (*settings.lora, *more_loras)
-        checkpoint = Checkpoint(
-            self.spec.pipeline_class(settings.inputs),
-            self.spec.denoiser_classes,
-            loras,
-            settings.scheduler,
-            settings.flow_shift or config.defaults.get("flow_shift"),
-            config.commits(*(split_expert(lora)[1] for lora in loras)),
-            tuple(Demand.of(self._example | dict(more), self.spec.geometry) for more in [{}, *filter(None, [largest])]),
+        """Wait until the ranks can make requests. They load the pipeline for this one, and derive any other."""
+        config, start = self.config, Start(self._commits, may_reload=self.dispatcher.may_restart, divides=divide)
+        if config.loader is None:
+            call = self.call_for(
+                replace(example.settings, lora=(*example.settings.lora, *lasting_loras), lora_scale=())
+            )
+            own = call.settings
+            start = replace(
+                start,
+                commits={**self._commits, **call.commits},
+                pipeline_class=call.pipeline_class,
+                loras=own.lora,
+                demand=self.spec.demand(call.whole(example.negative_prompt)),
+                schedule={
+                    "chosen": own.scheduler,
+                    "settings": own.scheduler_config,
+                    "shift": own.flow_shift,
+                    "sigmas": own.sigmas,
+                },
+            )
+            for source in config.weight_sources:  # Once, and not on each replica.
+                self._content_of(source)
+        options = {"timeout": config.timeout, "exchange": config.exchange, "shares": self._shares}
+        speeds = self._hardware.speeds if self._hardware else ()
+        self._hardware = self.dispatcher.set_up(
+            self.degrees, options, partial(on_ranks.load, config, start, is_command), speeds
         )
-        with self.advising():
-            options = {"timeout": config.timeout, "exchange": config.exchange, "shares": config.shares or None}
-            self._pool.set_up(self.degrees, options, partial(on_ranks.load, config, checkpoint, divide), self._speeds)
+
+    def batch_size(self, example: Request, count: int) -> int:
+        """For `count` requests like this one, once the model is loaded. It is 1 unless the cards wait for weights."""
+        if self._hardware is None or count == 1 or not example.settings.may_share_a_call:
+            return 1
+        return self._layouts(example, count).best(self._hardware, self.degrees, may_batch=True).batch
+
+    def advice(self, example: Request, count: int, batch_size: int) -> str:
+        """Once the model is loaded: the flags that would make these requests much faster, if there are any."""
+        if self._hardware is None:
+            return ""
+        return self._layouts(example, count).advice(Choice(self.degrees, batch_size), self._hardware)
+
+    def why_too_large(self, example: Request, changes: Mapping[str, int]) -> str:
+        """Once the model is loaded: the error that a call with these other arguments would get, if any."""
+        layouts = self.spec.layouts(self.call_for(example.settings).whole(example.negative_prompt) | dict(changes), 1)
+        try:
+            _ = self._hardware and layouts.placement(Choice(self.degrees), self._hardware)
+        except UsageError as error:
+            return str(error)
+        return ""
 
     def advising(self, batch_size: int = 1) -> AbstractContextManager[None]:
         """Turns running out of memory into an error that says which flags to try."""
-        return advising(self.spec, self.degrees, batch_size)
+        return advising(self.config, self.degrees, batch_size)
 
     def submit(
         self,
@@ -148,17 +200,20 @@ class Engine:
         previews: int = 0,
         iterations: int = 1,
         topic: Hashable = None,
+        later: Iterable[Sequence[str]] = (),
     ) -> Task:
         """Queue one call, for requests with the same settings, on the next replica that is free.
 
         The task's future gives their `Result`s in order. `on_event` gets each step's `Progress`, and each preview.
+        `later` has the prompts of the next calls.
         """
-        function = partial(on_ranks.make, *self._for_ranks(requests), previews, iterations)
-        return self._pool.submit(Task(message_for(function), on_event=on_event, topic=topic))
+        prompts = [list(own) if len(own) > 1 else own[0] for own in dict.fromkeys(map(tuple, later))][:_LOOK_AHEAD]
+        function = partial(on_ranks.make, *self._for_ranks(requests), prompts, previews, iterations)
+        return self.dispatcher.submit(Task(message_for(function), on_event=on_event, topic=topic))
 
     def cancel(self, task: Task) -> None:
         """A call that has begun stops after its present step."""
-        self._pool.cancel(task)
+        self.dispatcher.cancel(task)
 
     def stages_of(self, task: Task) -> dict[str, float]:
         """Of one that has ended well, up to the arrival of its pixels."""
@@ -169,39 +224,57 @@ class Engine:
     def warm_up(self, request: Request, calls: int) -> None:
         """On every replica, and again after each restart."""
         if calls:
-            task = Task(message_for(partial(on_ranks.warm_up, *self._for_ranks([request]), calls)), is_for_all=True)
-            self._pool.submit(task).future.result()
-            self._pool.repeat_after_restarts(task)
+            task = Task(message_for(partial(on_ranks.make, *self._for_ranks([request]), (), 0, calls)), is_for_all=True)
+            self.dispatcher.submit(task).future.result()
+            self.dispatcher.repeat_after_restarts(task)
 
     def compare(self, request: Request) -> comparison.Comparison:
         """One rank's result with the divided one. The model must have been loaded undivided."""
-        return self._pool.run_on_all(partial(comparison.compare, *self._for_ranks([request])))
+        return self.dispatcher.run_on_all(partial(comparison.compare, *self._for_ranks([request])))
 
-    def recipe(self, settings: Settings) -> Recipe:
-        if self._recorded_restarts != self.restarts:  # New ranks have read the files as they are now.
-            self.recorder, self._recorded_restarts = Recorder(self.spec), self.restarts
-            self._recipes.clear()
-        if (recipe := self._recipes.get(settings)) is None:
-            recipe = self._recipes[settings] = self.recorder.recipe(self.call_for(settings))
-        return recipe
+    def compare_unquantised(self, request: Request, pixels: Any) -> comparison.QuantisingEffect:
+        """The ranks load the model again for it, and keep that one."""
+        return self.dispatcher.run_on_all(partial(comparison.against_unquantised, *self._for_ranks([request]), pixels))
 
-    def record(self, request: Request) -> dict[str, Any]:
-        return (
-            self.recipe(request.settings).record(request.prompt, request.negative_prompt, request.seed) | self.context
-        )
+    def planned_recipe(self, settings: Settings) -> Recipe:
+        """With each file as this engine first saw it. A result has the recipe of what the ranks read."""
+        return recipe_of(self.config, self.call_for(settings), self._content_of, self._digest_of)
 
-    @property
-    def context(self) -> dict[str, Any]:
-        """What every record of this run has."""
-        return {"format": FORMAT, "layout": asdict(self.degrees), "versions": versions()}
+    def _layouts(self, example: Request, count: int) -> Layouts:
+        return self.spec.layouts(self.call_for(example.settings).whole(example.negative_prompt), count)
 
-    def _for_ranks(self, requests: Sequence[Request]) -> tuple[Call, list[Text]]:
+    def _replays_the_record(self, notices: list[str]) -> bool:
+        """In bf16, another division rounds in another way."""
+        if self.config.recorded_layout is None or self._shares:
+            return False
+        degrees, shares = self.config.recorded_layout
+        replicas, left_over = divmod(self._rank_count, degrees.replica_ranks)
+        if left_over:
+            notices.append(
+                f"The record's result had {replace(degrees, data_parallel_degree=1)}, which {self._rank_count} "
+                "ranks cannot repeat. This one may differ from it by rounding."
+            )
+            return False
+        self.degrees, self._shares = replace(degrees, data_parallel_degree=replicas), shares
+        return True
+
+    def _check_loras(self, call: PipelineCall) -> None:
+        """By loading each into a pipeline with no weights."""
+        for lora in call.settings.lora:
+            if lora not in self._checked_loras:
+                self._trial_loras.use([lora], (), call.commits)
+                self._trial_loras.unload_all()
+                self._checked_loras.add(lora)
+
+    @functools.cached_property
+    def _trial_loras(self) -> Loras:
+        return Loras(self.spec.new_shell())
+
+    def _for_ranks(self, requests: Sequence[Request]) -> tuple[PipelineCall, list[on_ranks.Text]]:
         call = self.call_for(requests[0].settings)
-        negatives = [
-            call.negative_prompt if item.negative_prompt is None else item.negative_prompt for item in requests
-        ]
         return call, [
-            Text(item.prompt, negative, item.seed) for item, negative in zip(requests, negatives, strict=True)
+            on_ranks.Text(prompt, call.negative_prompt if negative is None else negative, seed)
+            for prompt, negative, seed, *_ in requests
         ]
 
 

@@ -15,9 +15,9 @@ from ..traits import gives_tensors
 _PIXELS = ("images", "frames", "videos", "video")  # as pipelines name their results
 
 
-def output_type_for(pipe: DiffusionPipeline) -> str:
+def output_type_for(pipeline_class: type) -> str:
     """Tensors stay on the card, whereas arrays are made in fp32 on the host, by every rank."""
-    return "pt" if gives_tensors(type(pipe).__name__) and not isinstance(pipe, ModularPipeline) else "np"
+    return "pt" if gives_tensors(pipeline_class.__name__) and not issubclass(pipeline_class, ModularPipeline) else "np"
 
 
 def pixels_of(output: Any) -> Tensor:

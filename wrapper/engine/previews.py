@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..devices.current import platform
 from ..runtime.adapter import guiders_of
+from ..runtime.features import set_setup, setup_of
 from ..runtime.watching import Step, watching_steps
 
 
@@ -35,6 +36,7 @@ def preview(pipe: DiffusionPipeline, arguments: dict[str, Any], step: Step, has_
         return type(step.output)(**{**step.output, "prev_sample": estimate})
 
     scheduler.step = jump
+    set_setup(twin, setup_of(pipe).without(lambda feature: feature.remembers_steps))  # It would start a cache anew.
     vars(twin).update(scheduler=scheduler, **copy.deepcopy(guiders_of(pipe)))
     changes: dict[str, Any] = dict.fromkeys(
         arguments.keys() & {"callback_on_step_end", "generator", "sigmas", "timesteps"}

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .calls import Call
+from .calls import PipelineCall
 from .pipeline_spec import PipelineSpec
 from .request import Request, RequestError
 from .text_probe import Reader, TextProbe
@@ -21,7 +21,7 @@ class PromptLengths:
         self._readers: dict[tuple[Any, ...], list[Reader]] = {}
         self._lock = threading.Lock()  # A tokenizer keeps the settings of the call that it is in.
 
-    def check(self, call: Call, requests: Sequence[Request]) -> None:
+    def check(self, call: PipelineCall, requests: Sequence[Request]) -> None:
         """They have the same settings, from which `call` was made."""
         asked = requests[0].settings
         if (
@@ -47,7 +47,7 @@ class PromptLengths:
 
     def _readers_of(self, name: str, whole: Mapping[str, Any]) -> list[Reader]:
         """A negative prompt is cut as a prompt is. With a `prompt_2`, the second encoder no longer reads the first."""
-        start = "negative_" * name.startswith("negative_")
+        start = "negative_" if name.startswith("negative_") else ""
         others = [found[2] for key in whole if (found := _FURTHER_TEXT.fullmatch(key)) and whole.get(start + found[2])]
         key = name.removeprefix(start), whole.get("max_sequence_length"), *sorted(set(others))
         if key not in self._readers:
@@ -76,11 +76,12 @@ def _first_unread(texts: Sequence[str | None], readers: list[Reader]) -> tuple[i
 
 
 def _refusal(name: str, request: Request, tokens: int, limit: int, whole: Mapping[str, Any]) -> RequestError:
-    longer = "give a larger --max_sequence_length if the model takes one, " * ("max_sequence_length" in whole)
+    longer = "give a larger --max_sequence_length if the model takes one, " if "max_sequence_length" in whole else ""
     error = RequestError(
         f"The {name.replace('_', ' ')} has {tokens:,} tokens, and the model reads only the first {limit:,}. "
         f"Shorten it, {longer}or give --truncate_prompts to have its end dropped.",
-        name,
+        setting=name,
+        mentions=["max_sequence_length", "truncate_prompts"],
     )
     error.request = request
     return error

@@ -1,6 +1,5 @@
 """One thing to make. Nothing here needs torch."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -11,7 +10,7 @@ from ..errors import UsageError
 from .declarations import Range, declarations_of, declaring, json_object
 
 SEED = Range(int, 0, 2**64 - 1)
-EXPERTS = ("transformer", "transformer_2")  # for high and for low noise, in a model that has two
+_INPUTS = frozenset({"image", "mask_image", "video"})  # that choose among a checkpoint's pipelines
 _MOST_PIXELS = 8192**2  # of a picture or a frame
 _MOST_VIDEO_PIXELS = 2**32
 _SIDE, _SCALE = Range(int, 8, 16_384), Range(float, 0, 1e38)  # Pipelines keep a scale in fp32.
@@ -37,13 +36,19 @@ class Settings:
     strength: float | None = _argument(None, "how much of an input to redraw", limit=Range(float, 0, 1))
     flow_shift: float | None = _setting(None, "of the scheduler", limit=Range(float, 0.01, 1000))
     scheduler: str | None = _setting(None, "one of diffusers', with the model's settings", metavar="CLASS")
+    scheduler_config: Mapping[str, Any] | None = _setting(
+        None, 'its own settings, as in {"shift_terminal": null}', read=json_object, metavar="JSON"
+    )
+    sigmas: tuple[float, ...] = _setting(
+        (), "one for each step, before the scheduler's shift", limit=Range(float, 0, 1e6)
+    )
     fps: int | None = _setting(None, "frames a second", limit=Range(int, 1, 1000), is_for_videos=True)
     crf: int | None = _setting(
         None, "a video's loss, of which 0 is the least (17)", limit=Range(int, 0, 51), is_for_videos=True
     )
     lossless_frames: bool = _setting(False, "also save each frame of a video as a PNG")
     lora: tuple[str, ...] = _setting(
-        (), "hub ids, folders or files. transformer:LORA and transformer_2:LORA are for one expert", metavar="LORA"
+        (), "files, folders or hub ids. transformer:LORA and transformer_2:LORA are for one expert", metavar="LORA"
     )
     lora_scale: tuple[float, ...] = _setting((), "one for each LoRA", limit=Range(float, -1000, 1000))
     resize_input_images: bool = _setting(False, "scale and crop the inputs to --height and --width")
@@ -69,9 +74,22 @@ class Settings:
             )
         if len(self.lora_scale) not in (0, len(self.lora)):
             raise UsageError("Give one `lora_scale` for each `lora`.")
-        for name in (self.pipeline_arguments or {}).keys() & {"output_type", "generator"}:
-            raise UsageError(f"The command sets `{name}` itself. Leave it out.")
+        if own := sorted((self.pipeline_arguments or {}).keys() & {"output_type", "generator"}):
+            raise UsageError(f"The command sets `{own[0]}` itself. Leave it out.", setting=own[0])
+        if self.sigmas and self.num_inference_steps not in (None, len(self.sigmas)):
+            raise UsageError("Give one of --sigmas for each step.", setting="sigmas")
         _ = self.cache  # For its errors.
+
+    @property
+    def may_share_a_call(self) -> bool:
+        """A list of pictures means something else to each pipeline, and a cache decides for a whole batch."""
+        has_several = any(name.endswith("_per_prompt") for name in self.pipeline_arguments or ())
+        return not (self.inputs or self.cache or has_several)
+
+    @property
+    def input_names(self) -> set[str]:
+        """With those that a pool's call gives as objects."""
+        return {*self.inputs, *(_INPUTS & (self.pipeline_arguments or {}).keys())}
 
     @cached_property
     def cache(self) -> Cache | None:
@@ -79,10 +97,14 @@ class Settings:
         if self.cache_method == "none" or (self.cache_method is None and not settings):
             return None
         if (kind := CACHES.get(self.cache_method or "")) is None:
-            raise UsageError(f"--cache_method must be one of {', '.join(CACHES)}, not {self.cache_method!r:.40}.")
+            raise UsageError(
+                f"--cache_method must be one of {', '.join(CACHES)}, not {self.cache_method!r:.40}.",
+                setting="cache_method",
+            )
         known = [item.name for item in fields(kind)]
-        for name in settings.keys() - known:
-            raise UsageError(f"--cache_config has {name:.40}, but {self.cache_method} takes only {', '.join(known)}.")
+        if unknown := sorted(settings.keys() - known):
+            message = f"--cache_config has {unknown[0]:.40}, but {self.cache_method} takes only {', '.join(known)}."
+            raise UsageError(message, setting="cache_config")
         return kind(**settings)
 
 
@@ -104,13 +126,8 @@ class Request(NamedTuple):
 class RequestError(UsageError):
     """A request cannot be made as it stands."""
 
-    def __init__(self, message: str, setting: str | None = None) -> None:
-        super().__init__(message)
-        self.setting = setting  # the one at fault
-        self.request: Request | None = None
+    request: Request | None = None
 
 
-def split_expert(lora: str) -> tuple[str | None, str]:
-    """The expert that a LoRA is for, or None if it is for the whole model, and its file, folder or hub id."""
-    expert, _, source = lora.partition(":")
-    return (expert, source) if expert in EXPERTS and source and not os.path.exists(lora) else (None, lora)
+class UnknownArgumentError(RequestError):
+    """Its `setting` is an argument that the pipeline does not take."""

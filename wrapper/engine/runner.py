@@ -1,156 +1,209 @@
-"""A pipeline on this rank, set up as the configuration says, and called as each call does."""
+"""The pipeline on a rank, as the configuration sets it up. It makes the command's, the server's and a pool's calls."""
 
+import copy
+import functools
 import math
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from diffusers import DiffusionPipeline
 
 from ..cache.feature import cache_summary, disable_cache, enable_cache
-from ..compat import default_compiler_cache
+from ..costs import ASSUMED, Hardware
+from ..distributed.measuring import measure_speeds
 from ..distributed.mesh import current_mesh
 from ..distributed.world import World
-from ..errors import UsageError
-from ..inputs.contents import cache_folder
+from ..inputs.contents import sha256_of
+from ..inputs.files import Upload
 from ..inputs.media import read_inputs
+from ..loading.loras import Loras
+from ..loading.pipelines import hide_progress_bars
+from ..loading.schedulers import scheduler_for
 from ..memory.choice import read_limit
-from ..memory.fitting import fit
-from ..memory.machine import Limits, limits_for
-from ..memory.stock import hide_progress_bars
-from ..runtime.adapter import denoisers_of, guiders_of
+from ..memory.machine import Limits
+from ..memory.mapped_files import check_files_are_unchanged
+from ..memory.placement import limits_with, moves_weights, place_within, placing_of
+from ..results.records import Recipe
+from ..runtime.adapter import denoisers_of, guiders_of, has_callback, models_of
+from ..runtime.features import set_setup, setup_of
 from ..runtime.hooks import Hook, attached
-from ..runtime.watching import current_watchers, watching_steps
-from ..screen import say
-from ..wrapping.call import mesh_of
+from ..runtime.watching import Step, Watcher, watching_steps
+from ..wrapping.call import mesh_of, stock_class_of
 from ..wrapping.pipeline import take_over_calls
 from . import preparing
-from .calls import Call
+from .calls import PipelineCall
 from .config import EngineConfig
-from .loras import Loras
-from .pixels import output_type_for, pixels_of
+from .contents import LoadedContents
+from .pipeline_spec import PipelineSpec
+from .previews import is_due, preview
+from .prompt_lengths import PromptLengths
+from .recording import context_of, recipe_of
 from .stopwatch import Stopwatch
 from .text_cache import TextCache
 from .variants import defaults_of, variant_of
 
-_COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+
+@dataclass(frozen=True)
+class Job:
+    call: PipelineCall
+    own: Mapping[str, Any]  # the arguments that requests with the same settings do not share, such as the prompts
+    seed: int  # of torch's own generators, from which a few pipelines draw even if they are given one
+    later_prompts: Sequence[Any] = ()  # of the next calls, which are encoded while the encoders have the card
+    previews: int = 0
+    # Only a pool's call has these.
+    scheduler: Any = None  # an object or a class
+    keeps_users_loras: bool = False  # those that its function or an apply has loaded
 
 
-class Text(NamedTuple):
-    """What each request of a call has for itself."""
+class Outcome(NamedTuple):
+    output: Any  # the pipeline's
+    pipe: DiffusionPipeline  # that made it
+    recipe: Recipe
+    context: dict[str, Any]  # the rest of its record
+    skipped_steps: tuple[int, int]  # in which a cache left out blocks, and all steps, over its branches
 
-    prompt: str
-    negative_prompt: str | None
-    seed: int
+
+@dataclass(frozen=True)
+class Listeners:
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    after_step: Watcher = lambda _: None
+    on_preview: Callable[[Any, DiffusionPipeline], None] = lambda *_: None
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, checkpoint: preparing.Checkpoint, world: World, sharded: bool) -> None:
+    def __init__(self, config: EngineConfig, start: preparing.Start, world: World) -> None:
         """Loads the pipeline, with everything that does not depend on the layout."""
-        self.config, self.world, self.texts = config, world, TextCache()
+        self.config, self.world, self.start = config, world, start
         hide_progress_bars(keep_downloads=world.rank == 0)
-        mesh, self._demands = current_mesh(), checkpoint.demands
-        limits = (
-            limits_for(mesh, read_limit(config.memory_limit or "auto")) if config.places_itself else Limits([math.inf])
-        )
-        self.pipe = preparing.load(config, checkpoint, sharded, limits.least)
-        self._loras = Loras(self.pipe, checkpoint.loras, checkpoint.commits)
-        self._scheduler, self._guider = self.pipe.scheduler, guiders_of(self.pipe).get("guider")
-        preparing.scheduler_for(self._scheduler, checkpoint.scheduler, checkpoint.flow_shift)  # For its errors.
-        self._placing = fit(self.pipe, limits, mesh) if config.places_itself else None
+        mesh, asked = current_mesh(), read_limit(config.memory_limit or "auto")
+        self._contents = LoadedContents(config, start.commits, is_first=mesh.replica_grid.ranks.rank == 0)
+        limits = limits_with((), asked, mesh) if config.places_itself else Limits([math.inf])
+        self.pipe = preparing.load(config, start, limits.least)
+        hide_progress_bars(self.pipe)
+        # None once the user's code has had the pipeline, since that may change how text is encoded.
+        self.texts = None if config.loader else TextCache()
+        self._loras = Loras(self.pipe)
+        self._loras.lasting.update(start.loras)
+        for lora in start.loras:
+            self._contents.use_loras(self._loras, [lora], (), start.commits)
+        if start.schedule:
+            scheduler_for(self.pipe.scheduler, **start.schedule)
+        self._is_offloaded_elsewhere = False  # whether a call's own pipeline has had the models last
         if config.offload:
             preparing.offload(self.pipe, config, world.device)
-        elif self._placing is None and not (sharded and mesh.size > 1):
-            self.pipe.to(world.device)
-        self._variants, self._is_divided = {checkpoint.pipeline_class: self.pipe}, False
-        self._set_up(self.pipe)
-        self.last_used = self.pipe
-
-    def compile(self) -> None:
-        if self.config.use_torch_compile:
-            # torch fills in the variable on import, with a place among the temporary files, which a reboot loses.
-            if os.environ.get(_COMPILER_CACHE) in (None, default_compiler_cache()):
-                os.environ[_COMPILER_CACHE] = str(cache_folder() / "compiled")
-            for model in denoisers_of(self.pipe):
-                model.compile_repeated_blocks(dynamic=self.config.expects_any_size or None)
-
-    def divide(self) -> None:
-        self._is_divided = True
-        for pipe in self._variants.values():
-            preparing.divide(pipe, self.config)
+        elif not (config.places_itself and denoisers_of(self.pipe)):
+            if not (start.divides and config.is_sharded and mesh.size > 1):
+                self.pipe.to(world.device)
+        elif placing_of(self.pipe) is None:  # A function may have left weights on the card.
+            place_within(limits_with(models_of(self.pipe).values(), asked, mesh), self.pipe, mesh)
 
     def place(self) -> None:
-        """Before the first call, for the largest demand that fits."""
-        if self._placing is not None:
-            for demand in reversed(self._demands[1:]):
-                try:
-                    return self._placing.place(self.pipe, demand, mesh_of(self.pipe))
-                except UsageError as error:
-                    say(f"Note: The largest request that is allowed would be refused. {error}")
-            self._placing.place(self.pipe, self._demands[0], mesh_of(self.pipe))
+        """Before the first call."""
+        if (placing := placing_of(self.pipe)) is not None:
+            placing.place(self.pipe, self.start.demand, mesh_of(self.pipe))
 
-    def prepare(self, call: Call, texts: Sequence[Text]) -> tuple[DiffusionPipeline, dict[str, Any]]:
-        """The pipeline, with all that is no argument set for this call, and the arguments."""
-        settings, pipe, arguments = call.settings, self._variant(call.pipeline_class), dict(call.arguments)
-        self._loras.use(settings.lora, settings.lora_scale, call.commits)
-        pipe.scheduler = preparing.scheduler_for(self._scheduler, settings.scheduler, settings.flow_shift)
-        if settings.cache is None:
-            disable_cache(pipe)
-        else:
+    def hardware(self) -> Hardware | None:
+        """A replica's, if its weights are placed within a limit. All of its ranks come here."""
+        if (placing := placing_of(self.pipe)) is None or placing.limit == math.inf:
+            return None
+        mesh = current_mesh()
+        link, speeds = mesh.replica_grid.link, mesh.replica_grid.speeds
+        if link is None:  # One rank has had no cause to measure them.
+            link, speeds = next(iter(ASSUMED.values())).link, measure_speeds(mesh.all_gather_object)
+        count = self.world.replicas
+        return Hardware(link, speeds * count, (placing.limit,) * mesh.size * count, placing.host_bandwidth)
+
+    def spec(self) -> PipelineSpec:
+        """Of the pipeline as it is now."""
+        return PipelineSpec(self.config, self.start.commits, self.pipe)
+
+    @functools.cached_property
+    def prompt_lengths(self) -> PromptLengths:
+        """It holds while `texts` does."""
+        return PromptLengths(PipelineSpec(self.config, self.start.commits))
+
+    def hand_over(self) -> DiffusionPipeline:
+        """To the user's code, with none of the calls' LoRAs, which that does not know of."""
+        self.texts = None
+        self._loras.unload_all()
+        return self.pipe
+
+    def run(self, job: Job, listeners: Listeners) -> Outcome:
+        """Nothing of the job's settings reaches a later one. An error gets the `stage` in which it was raised."""
+        call, stopwatch, models = job.call, listeners.stopwatch, models_of(self.pipe).values()
+        settings = call.settings
+
+        def show(step: Step) -> None:
+            if is_due(step, job.previews) and not moves_weights(pipe):  # Moving the models would take too long.
+                listeners.on_preview(preview(pipe, arguments, step, "strength" in call.pipeline_defaults), pipe)
+
+        self._contents.check_model(models, self.start.may_reload)
+        with stopwatch.during("inputs"):
+            if job.keeps_users_loras and not settings.lora:
+                self._loras.use_the_users()
+            else:
+                self._contents.use_loras(self._loras, settings.lora, settings.lora_scale, call.commits)
+            files = {name: [Upload.from_disk(file) for file in own] for name, own in settings.inputs.items()}
+            size = (settings.width or 0, settings.height or 0) if settings.resize_input_images else None
+            arguments = {**call.arguments, **read_inputs(files, size, settings.num_frames, call.has_alpha), **job.own}
+            pipe = self._pipeline_for(job, arguments)
+        if has_callback(arguments):
+            self.texts = None
+        torch.manual_seed(job.seed)
+        try:
+            with (
+                attached(self._hooks(pipe, arguments, job, stopwatch)),
+                watching_steps(listeners.after_step, show, stopwatch.after_step),
+            ):
+                output = pipe(**arguments)
+        except Exception as error:
+            vars(error)["stage"] = stopwatch.stage
+            raise
+        check_files_are_unchanged(models)
+        set_setup(self.pipe, replace(setup_of(self.pipe), report=setup_of(pipe).report))  # for `describe`
+        read: dict[str, str] = {file: file for own in files.values() for file in own}
+        recipe = recipe_of(self.config, call, self._contents.__getitem__, lambda file: sha256_of(read[file]))
+        branches, mesh = cache_summary(pipe) if settings.cache else [], current_mesh()
+        skipped = sum(len(branch.skipped_steps) for branch in branches), sum(branch.steps for branch in branches)
+        return Outcome(output, pipe, recipe, context_of(mesh.degrees, mesh.replica_grid.shares.weights), skipped)
+
+    def _pipeline_for(self, job: Job, arguments: dict[str, Any]) -> DiffusionPipeline:
+        """Another over the same models, if the call needs anything of its own. It may take an argument for that."""
+        settings, pipe = job.call.settings, self.pipe
+        take_over_calls(pipe)  # So that its steps can be watched, on one rank too, and after a `restore`.
+        guider = guiders_of(pipe).get("guider")
+        has_own_scale = guider is not None and "guidance_scale" in arguments.keys() - defaults_of(type(pipe).__call__)
+        chosen = job.scheduler or settings.scheduler
+        schedule = chosen, settings.scheduler_config, settings.flow_shift, settings.sigmas
+        if job.call.pipeline_class is not stock_class_of(pipe):
+            hide_progress_bars(pipe := variant_of(pipe, job.call.pipeline_class))
+            set_setup(pipe, setup_of(self.pipe))
+            take_over_calls(pipe)
+        elif any(schedule) or settings.cache_method or has_own_scale:
+            pipe = copy.copy(pipe)
+        if self.config.offload == "model" and (pipe is not self.pipe or self._is_offloaded_elsewhere):
+            preparing.offload(pipe, self.config, self.world.device)  # A pipeline frees only what it has hooked.
+        self._is_offloaded_elsewhere = pipe is not self.pipe
+        if any(schedule):
+            pipe.scheduler = scheduler_for(pipe.scheduler, *schedule)
+        if settings.cache is not None:
             enable_cache(pipe, settings.cache)
-        if self._guider is not None and "guidance_scale" not in defaults_of(type(pipe).__call__):
-            scale = {"guidance_scale": arguments.pop("guidance_scale")} if "guidance_scale" in arguments else {}
-            pipe.guider = self._guider.new(**scale)
-        own: dict[str, list[Any]] = {
-            "prompt": [text.prompt for text in texts],
-            "negative_prompt": [text.negative_prompt for text in texts],
-            "generator": [torch.Generator().manual_seed(text.seed) for text in texts],
-        }
-        given = {name: items if len(items) > 1 else items[0] for name, items in own.items() if items[0] is not None}
-        size = (settings.width or 0, settings.height or 0) if settings.resize_input_images else None
-        inputs = read_inputs(settings.inputs, size, settings.num_frames, call.has_alpha)
-        return pipe, {**arguments, **inputs, **given, "output_type": output_type_for(pipe)}
+        elif settings.cache_method:
+            disable_cache(pipe)
+        if guider is not None and has_own_scale:
+            pipe.guider = guider.new(guidance_scale=arguments.pop("guidance_scale"))
+        return pipe
 
-    def run(self, pipe: DiffusionPipeline, arguments: dict[str, Any], first: Text, stopwatch: Stopwatch) -> Any:
-        """The pipeline's output, which may have several results for a single prompt."""
-        torch.manual_seed(first.seed)  # A few pipelines draw from the global state even with a generator.
-        with (
-            attached(self._hooks(pipe, arguments, stopwatch)),
-            watching_steps(*current_watchers.get(), stopwatch.after_step),
+    def _hooks(
+        self, pipe: DiffusionPipeline, arguments: dict[str, Any], job: Job, stopwatch: Stopwatch
+    ) -> Iterator[Hook]:
+        later = job.later_prompts if moves_weights(pipe) else ()
+        for namespace, name, function in (
+            self.texts.hooks(pipe, arguments, self._loras.active, later) if self.texts else ()
         ):
-            output = pipe(**arguments)
-        if not pixels_of(output).isfinite().all():
-            raise UsageError(f"The result for {first.prompt!r:.80} is not finite. Try a wider --dtype.")
-        return output
-
-    def _hooks(self, pipe: DiffusionPipeline, arguments: dict[str, Any], stopwatch: Stopwatch) -> Iterator[Hook]:
-        for namespace, name, function in self.texts.hooks(pipe, arguments, self._loras.active):
             yield namespace, name, stopwatch.timing("text", function)
         for holder, name in ((getattr(pipe, "vae", None), "encode"), (pipe, "encode_image")):
             if hasattr(type(holder), name):
                 yield vars(holder), name, stopwatch.timing("inputs", getattr(holder, name))
-
-    def _set_up(self, pipe: DiffusionPipeline) -> None:
-        hide_progress_bars(pipe)
-        take_over_calls(pipe)  # So that its steps can be watched, on one rank too.
-        if self._placing is not None:
-            self._placing.add_to(pipe)
-        if self._is_divided:
-            preparing.divide(pipe, self.config)
-
-    def _variant(self, pipeline_class: type[DiffusionPipeline]) -> DiffusionPipeline:
-        if pipeline_class not in self._variants:
-            self._variants[pipeline_class] = variant_of(self.pipe, pipeline_class)
-            self._set_up(self._variants[pipeline_class])
-        pipe = self._variants[pipeline_class]
-        if pipe is not self.last_used and self.config.offload == "model":  # A pipeline frees only what it has hooked.
-            preparing.offload(pipe, self.config, self.world.device)
-        self.last_used = pipe
-        return pipe
-
-
-def skipped_steps(pipe: DiffusionPipeline, call: Call) -> tuple[int, int]:
-    """In how many steps of the last call a cache left out blocks, and how many there were, over its branches."""
-    branches = cache_summary(pipe) if call.settings.cache else []
-    return sum(len(branch.skipped_steps) for branch in branches), sum(branch.steps for branch in branches)

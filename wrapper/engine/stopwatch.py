@@ -18,7 +18,13 @@ class Stopwatch:
     def __init__(self) -> None:
         self._platform = platform()
         self._marks: list[tuple[str, Mark]] = []  # each stage that has begun, and when
+        self._has_steps_left = True
         self._begin("denoising")
+
+    @property
+    def stage(self) -> str:
+        """The one that is under way."""
+        return "denoising" if self._has_steps_left and self._marks[-1][0] == "decoding" else self._marks[-1][0]
 
     @contextmanager
     def during(self, stage: str) -> Iterator[None]:
@@ -38,6 +44,7 @@ class Stopwatch:
     def after_step(self, step: Step) -> None:
         """A watcher. Only later does it show whether a step was the last, since some loops run several times."""
         self._marks = [("denoising" if stage == "decoding" else stage, mark) for stage, mark in self._marks]
+        self._has_steps_left = step.done < step.total
         self._begin("decoding")
 
     def stop(self) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,15 +49,24 @@ class TextCache:
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._size = 0
+        self._size, self._kept = 0, 0  # in bytes, and in entries so far
 
     def hooks(
-        self, pipe: DiffusionPipeline, arguments: Mapping[str, Any], loras: Hashable
+        self, pipe: DiffusionPipeline, arguments: Mapping[str, Any], loras: Hashable, later: Sequence[Any] = ()
     ) -> Iterator[tuple[dict[str, Any], str, _Function]]:
-        """For a call with these arguments. A LoRA may reach the text encoders, and the arguments may scale it."""
+        """For a call with these arguments. A LoRA may reach the text encoders, and the arguments may scale it.
+
+        If its prompt has to be encoded, so are the `later` calls' ones, while the encoders are on the card.
+        """
         scales = repr([value for name, value in arguments.items() if name.endswith("_kwargs")])
         for place, (namespace, name, function) in enumerate(_text_sites(pipe)):
-            yield namespace, name, self.remembering(function, (type(pipe).__name__, place, loras, scales))
+            remembered = self.remembering(function, (type(pipe).__name__, place, loras, scales))
+            is_outermost = name == "encode_prompt" and later
+            yield (
+                namespace,
+                name,
+                self._ahead(remembered, arguments.get("prompt"), later) if is_outermost else remembered,
+            )
 
     def remembering(self, function: _Function, context: Hashable) -> _Function:
         """`context` must name the function, and all but its arguments that its result depends on."""
@@ -79,6 +88,23 @@ class TextCache:
 
         return remembered
 
+    def _ahead(self, function: _Function, prompt: Any, later: Sequence[Any]) -> _Function:
+        @functools.wraps(function)
+        def with_later_ones(*args: Any, **kwargs: Any) -> Any:
+            kept, state, result = self._kept, _random_state(), function(*args, **kwargs)
+            if (
+                self._kept > kept
+                and state == _random_state()
+                and kwargs.get("prompt", next(iter(args), None)) == prompt
+            ):
+                size = self._entries[next(reversed(self._entries))].size
+                for other in later[: _MOST_BYTES // max(1, 4 * size)]:  # Inner functions keep their results too.
+                    given = (args, kwargs | {"prompt": other}) if "prompt" in kwargs else ((other, *args[1:]), kwargs)
+                    function(*given[0], **given[1])
+            return result
+
+        return with_later_ones
+
     def _keep(self, key: Hashable, result: object) -> None:
         leaves, structure = tree_flatten(result)
         size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
@@ -88,7 +114,7 @@ class TextCache:
             _OnHost(leaf.to("cpu", copy=True), leaf.device) if isinstance(leaf, Tensor) else leaf for leaf in leaves
         ]
         self._entries[key] = _Entry(kept, structure, size)
-        self._size += size
+        self._size, self._kept = self._size + size, self._kept + 1
         while self._size > _MOST_BYTES or len(self._entries) > _MOST_ENTRIES:
             self._size -= self._entries.popitem(last=False)[1].size
 

@@ -4,11 +4,9 @@ Each cuts in its own way: in the tokenizer or after the encoder, and within a te
 run with the real tokenizers, on a very long prompt, and with encoders that only hand back the ids that they are given.
 """
 
-import importlib
 import inspect
 import itertools
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +14,6 @@ import transformers
 from torch import Tensor, nn
 
 from ..compat import on_the_cpu, tree_leaves
-from ..memory.modular import saved_components
 from ..runtime.adapter import is_text_encoder
 from .pipeline_spec import PipelineSpec
 from .variants import defaults_of
@@ -95,31 +92,13 @@ class TextProbe:
 
     def _text_parts(self) -> Iterable[tuple[str, Any]]:
         """The real tokenizers and processors, and a stand-in for each of transformers' models."""
-        for name, (kind, source, place) in self._sources().items():
+        for name, component in self._spec.checkpoint.components.items():
+            kind: Any = component.kind or object
             if issubclass(kind, transformers.PreTrainedModel):
-                yield (
-                    name,
-                    _Echo(kind.config_class.from_pretrained(source, **place), kind.__name__.endswith("WithProjection")),
-                )
+                config = kind.config_class.from_pretrained(component.folder.repository, **component.folder.place)
+                yield name, _Echo(config, kind.__name__.endswith("WithProjection"))
             elif issubclass(kind, transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin):
-                yield name, kind.from_pretrained(source, **place)
-
-    def _sources(self) -> dict[str, tuple[Any, str, dict[str, Any]]]:
-        spec, sources = self._spec, {}
-        if spec.is_modular:
-            for name, component in saved_components(spec.shell).items():
-                place = {"subfolder": component.subfolder or "", "revision": component.revision}
-                sources[name] = component.type_hint, component.pretrained_model_name_or_path, place
-            return sources
-        for name, class_name in spec.components.items():
-            library = spec.index[name][0]
-            with suppress(ImportError, AttributeError):  # Code that comes with a checkpoint is not ours to run.
-                module = importlib.import_module(
-                    library if library == "transformers" else f"diffusers.pipelines.{library}"
-                )
-                place = {"subfolder": name, "revision": spec.revision}
-                sources[name] = getattr(module, class_name), spec.config.source, place
-        return sources
+                yield name, kind.from_pretrained(component.folder.repository, **component.folder.place)
 
 
 class _Echo(nn.Module):

@@ -3,39 +3,29 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import diffusers
 from diffusers import DiffusionPipeline
 
-from ..errors import UsageError
-from ..memory.components import ClassNames, dropped_by
-from ..traits import FULLER_PIPELINES, WITH_CHANNELS_FOR_A_PICTURE
+from ..loading.checkpoint import dropped_by
+from ..traits import FULLER_PIPELINES
 
 _VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
 
 
-def variants_of(stem: str, components: ClassNames) -> list[Any]:
+def variants_of(stem: str, components: Collection[str]) -> list[Any]:
     """For a class's name without "Pipeline", from the one with the fewest inputs."""
     found = (getattr(diffusers, f"{stem}{variant}Pipeline", None) for variant in _VARIANTS)
     return [with_every_part(each, components) for each in found if each is not None]
 
 
-def with_every_part(stock: type, components: ClassNames) -> type:
+def with_every_part(stock: type, components: Collection[str]) -> type:
     if stock.__name__ not in FULLER_PIPELINES or not dropped_by(stock, components):
         return stock
     module, name = FULLER_PIPELINES[stock.__name__]
     return getattr(importlib.import_module(f"..{module}", __package__), name)
-
-
-def check_can_run(variant: type, settings: Mapping[str, Any], denoiser: Mapping[str, Any]) -> None:
-    """With the configurations of a checkpoint's pipeline and denoiser."""
-    needs_channels = variant.__name__.startswith(WITH_CHANNELS_FOR_A_PICTURE) and not settings.get("expand_timesteps")
-    if needs_channels and denoiser["in_channels"] == denoiser["out_channels"]:
-        raise UsageError(
-            "This model makes video from text or from video, and takes no picture. Take its I2V checkpoint."
-        )
 
 
 def variant_of(pipe: DiffusionPipeline, pipeline_class: type[DiffusionPipeline]) -> DiffusionPipeline:

@@ -52,6 +52,7 @@ PLAN = Plan(
     attention=ATTENTION,
     blocks=dict.fromkeys(BLOCKS, TWO_STREAMS),
     tokenless=(f"{BLOCKS[0]}.norm1.linear", f"{BLOCKS[0]}.norm1_context.linear", f"{BLOCKS[1]}.norm.linear"),
+    modulates_ahead=True,
     lanes=image_and_text_tokens,
     guidance=TwoCalls(output_shape),
     pipelines=("diffusers.pipelines.flux",),

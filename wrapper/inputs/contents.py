@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from ..hub import WEIGHT_SUFFIXES, commit_of
+from ..hub import WEIGHT_SUFFIXES, commit_of, is_hub_file
 from ..screen import say
 from .files import open_input
 
@@ -21,12 +21,13 @@ _INDEXES = ("model_index.json", "modular_model_index.json")
 _SETTLED_SECONDS = 2  # Some file systems keep times no finer, so a newer file could change again unseen.
 _WORTH_A_LINE_BYTES = 10**9
 _READERS = 4
+_known: dict[Path, tuple[list[int], str]] = {}  # each file that this process has read, with its stamp then
 
 
-def content_of(source: str) -> str:
+def content_of(source: str, commit: str | None = None) -> str:
     """What stands for a file, for the folder of a pipeline, a model or a LoRA, or for a hub id: then its commit."""
-    if commit := commit_of(source):
-        return commit
+    if commit := commit or commit_of(source):
+        return f"{commit}/{source.split('/', 4)[-1]}" if is_hub_file(source) else commit
     path = Path(source)
     if path.is_file():
         return _digests([path])[0]
@@ -90,7 +91,7 @@ def _digests(files: list[Path]) -> list[str]:
 
 def _remembered(file: Path) -> str | None:
     with suppress(OSError, ValueError):
-        stamp, digest = json.loads(_note_for(file).read_bytes())
+        stamp, digest = _known.get(file) or json.loads(_note_for(file).read_bytes())
         if stamp == _stamp(file):
             return digest
     return None
@@ -100,7 +101,8 @@ def _read_and_remember(file: Path) -> str:
     stamp, is_settled = _stamp(file), time.time() - file.stat().st_ctime > _SETTLED_SECONDS
     digest, note = sha256_of(str(file)), _note_for(file)
     if is_settled:
-        with suppress(OSError):  # With no cache folder to write to, the file is read again next time.
+        _known[file] = stamp, digest
+        with suppress(OSError):  # With no cache folder to write to, the next process reads the file again.
             note.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=note.parent, delete=False) as draft:
                 json.dump([stamp, digest], draft)

@@ -10,6 +10,7 @@ from typing import IO
 
 from ..errors import UsageError
 
+INPUT_ENDINGS = ("image", "images", "video", "mask")  # of the names of arguments that take files
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
 _VIDEOS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 
@@ -18,12 +19,29 @@ class Upload(str):
     """A file that came with a request. The string is only its name in a record, and is never opened."""
 
     content: bytes
+    is_trusted = False
+
+    @staticmethod
+    def from_disk(file: str) -> "Upload":
+        """So that a file is hashed and decoded from the same bytes."""
+        if isinstance(file, Upload):
+            return file
+        upload = _FromDisk(file)
+        try:
+            upload.content = Path(file).read_bytes()
+        except OSError as error:
+            raise UsageError(f"The input {file} cannot be read: {error.strerror}.") from None
+        return upload
 
     @staticmethod
     def of(content: bytes, suffix: str) -> "Upload":
         upload = Upload(f"upload-{hashlib.sha256(content).hexdigest()[:12]}{suffix}")
         upload.content = content
         return upload
+
+
+class _FromDisk(Upload):
+    is_trusted = True
 
 
 def open_input(file: str) -> IO[bytes]:

@@ -12,7 +12,8 @@ _UNTAGGED = 2  # ffmpeg's number for a colour space that the file does not state
 
 def frames_of(file: str) -> Iterator[av.VideoFrame]:
     # ffmpeg would take some names for addresses, and an upload that is a playlist would name more.
-    with open_input(file) as opened, av.open(opened, "r", "mp4" if isinstance(file, Upload) else None) as video:
+    container = "mp4" if isinstance(file, Upload) and not file.is_trusted else None
+    with open_input(file) as opened, av.open(opened, "r", container) as video:
         yield from video.decode(video=0)
 
 

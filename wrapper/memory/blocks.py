@@ -39,7 +39,8 @@ def blocks_of(model: Any, role: Role) -> list[nn.Module]:
         return []
     if role == "other":
         halves = [half for name in ("encoder", "decoder") if isinstance(half := getattr(model, name, None), nn.Module)]
-        return halves or [model] * (isinstance(model, ModelMixin) and not hasattr(model, "decode"))
+        is_called_whole = isinstance(model, ModelMixin) and not hasattr(model, "decode")
+        return halves or ([model] if is_called_whole else [])
     listed = {block for blocks in block_lists(model) for block in blocks if not isinstance(block, nn.ModuleList)}
     if role == "encoder":  # Its table of words, and a language model's head, are often its largest weights.
         words = (getattr(model.config.get_text_config(), "vocab_size", None),)
@@ -81,8 +82,7 @@ def to_card(slots: Iterator[Slot], card: torch.device) -> None:
     for holder, name, weight in list(slots):
         if not is_on_card(weight, card):
             if id(weight) not in copies:
-                copy = copies[id(weight)] = rebuilt(weight, lambda part: part.to(card, copy=True))
-                vars(copy)[_HOME] = weight, checksum(copy)
+                copies[id(weight)] = note_home(rebuilt(weight, lambda part: part.to(card, copy=True)), weight)
             holder[name] = copies[id(weight)]
 
 
@@ -99,6 +99,12 @@ def to_host(slots: Iterator[Slot], card: torch.device) -> None:
         if id(weight) not in homes:
             homes[id(weight)] = rebuilt(weight, Tensor.cpu)
         holder[name] = homes[id(weight)]
+
+
+def note_home(copy: Tensor, on_host: Tensor) -> Tensor:
+    """Returns the copy on the card, which can now leave it without being copied back."""
+    vars(copy)[_HOME] = on_host, checksum(copy)
+    return copy
 
 
 def _has_its_form(weight: Tensor) -> bool:

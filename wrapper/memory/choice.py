@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import ceil
 from statistics import median_high
@@ -12,7 +12,7 @@ from ..errors import UsageError
 
 # An expert denoises some of the steps. A companion, such as a ControlNet, runs beside it in each of them.
 Role = Literal["expert", "companion", "encoder", "other"]
-Kind = Literal["shared", "resident", "in turn", "rows", "shards", "streamed"]
+Kind = Literal["resident", "in turn", "modulation ahead", "shards", "streamed"]
 
 RESERVE = 0.08  # of the limit, for the allocator's fragments and the libraries' workspaces
 _BLOCKS_IN_FLIGHT = 2  # when they are streamed: one runs while the next arrives
@@ -26,7 +26,7 @@ class ModelSize:
     total: int
     blocks: tuple[int, ...] = ()  # the parts that can leave the card, in the order that they run
     fixed: int = 0  # the rest
-    tokenless: tuple[int, ...] = ()  # of each block, the weights that can be divided by rows
+    modulation: tuple[int, ...] = ()  # of each block, the weights whose outputs can be computed ahead
     activations: int = 0
     divided_activations: int | None = None  # of a VAE that can be cut into bands
 
@@ -34,17 +34,21 @@ class ModelSize:
     def denoises(self) -> bool:
         return self.role in ("expert", "companion")
 
-    def without_tokenless(self) -> "ModelSize":
-        pairs = itertools.zip_longest(self.blocks, self.tokenless, fillvalue=0)
-        return replace(self, blocks=tuple(size - part for size, part in pairs), tokenless=())
+    def scaled(self, factor: float) -> "ModelSize":
+        """With its blocks so much smaller."""
+        blocks, modulation = (tuple(int(factor * size) for size in sizes) for sizes in (self.blocks, self.modulation))
+        return replace(self, total=self.total - sum(self.blocks) + sum(blocks), blocks=blocks, modulation=modulation)
+
+    def without_modulation(self) -> "ModelSize":
+        pairs = itertools.zip_longest(self.blocks, self.modulation, fillvalue=0)
+        return replace(self, blocks=tuple(size - part for size, part in pairs), modulation=())
 
 
 class Machine(NamedTuple):
     limit: float  # of what a rank may take of its card
-    row_ranks: int = 1  # that run each forward together
     shard_ranks: int = 1  # 1 if these models cannot be sharded
     link_bandwidth: float = 1  # a second, between the cards
-    host_bandwidth: float = 1  # and from the host to a card
+    host_bandwidth: float = 1  # and from the host's page-locked memory to a card
 
 
 @dataclass(frozen=True)
@@ -52,29 +56,54 @@ class Placement:
     kind: Kind
     peak: int  # of a rank's card, with the reserve
     divides_vae: bool = False
-    divides_rows: bool = False
+    modulates_ahead: bool = False
     # For each model: which of its blocks are on the card while it runs, and how much other models may keep there.
     kept: Mapping[str, frozenset[int]] = field(default_factory=dict)
     spare: Mapping[str, int] = field(default_factory=dict)
     blocks: int = 0  # of one step's models
     streamed_blocks: int = 0
-    step_seconds: float = 0  # for which weights travel in each forward, while other blocks run
-    call_seconds: float = 0  # and once in each call
+    step_bytes: int = 0  # that reach the card in each forward, while other blocks run
+    step_seconds: float = 0  # for which they travel
+    # What reaches the card once in each call, from pageable memory.
+    stage_bytes: Mapping[str, int] = field(default_factory=dict)  # of each model that does not denoise
+    returning_bytes: int = 0  # of the denoisers' blocks, which those have evicted
+    modulation_bytes: int = 0  # unless the table is there from an earlier call
 
     def __str__(self) -> str:
-        if self.kind == "shared":  # CPU ranks with no limit
-            return "the ranks compute on the host's copy of the weights"
         in_turn = "the encoders, the VAE and any idle expert wait on the host"
-        rows = "the modulation layers are divided among the ranks, " * self.divides_rows
-        streamed = f"{self.streamed_blocks} of {self.blocks} blocks are streamed from the host, "
+        ahead = ["modulation is computed ahead"] if self.modulates_ahead else []
+        streamed = f"{self.streamed_blocks} of {self.blocks} blocks are streamed from the host"
         how = {
             "resident": "all weights are on the card",
             "in turn": in_turn,
-            "rows": f"{rows}and {in_turn}",
+            "modulation ahead": ", ".join([*ahead, f"and {in_turn}"]),
             "shards": "the denoisers are sharded, and the encoders and the VAE wait on the host",
-            "streamed": f"{streamed}{rows}and {in_turn}",
+            "streamed": ", ".join([streamed, *ahead, f"and {in_turn}"]),
         }
-        return f"{how[self.kind]}{'; the VAE is divided' * self.divides_vae} (peak about {in_words(self.peak)})"
+        vae = "; the VAE is divided" if self.divides_vae else ""
+        return f"{how[self.kind]}{vae} (peak about {in_words(self.peak)})"
+
+
+class CallPlan(NamedTuple):
+    shares: tuple[int, ...]  # each rank's part of the tokens
+    placement: Placement  # which also says whether the VAE must be divided
+    sizes: Mapping[str, ModelSize]
+    machine: Machine
+
+
+def plan_call(
+    sizes_for: Callable[[float], Mapping[str, ModelSize]],
+    machine: Machine,
+    candidates: Sequence[tuple[int, ...]],
+    rooms: Sequence[float],
+    halves: int,
+) -> CallPlan:
+    """With the first of the `candidates` for the shares that fits. `sizes_for` takes the busiest rank's load."""
+    for shares in candidates:
+        sizes = sizes_for(largest_load(shares, rooms, halves))
+        if least_peak(sizes, machine) <= machine.limit:
+            break
+    return CallPlan(shares, choose(sizes, machine), sizes, machine)
 
 
 def choose(models: Mapping[str, ModelSize], machine: Machine) -> Placement:
@@ -142,29 +171,27 @@ def _candidates(models: Mapping[str, ModelSize], machine: Machine, room: float) 
     for divides_vae, sizes in variants:
         activations = max(model.activations for model in sizes.values())
         yield Placement("resident", sum(model.total for model in sizes.values()) + activations, divides_vae)
-    has_rows = machine.row_ranks > 1 and any(any(model.tokenless) for model in models.values())
-    kinds: list[tuple[Kind, bool, bool]] = [  # each with whether it divides rows, and whether it can be had
-        ("in turn", False, True),
-        ("rows", True, has_rows),
-        ("shards", False, machine.shard_ranks > 1),
-        ("streamed", False, True),
-        ("streamed", True, has_rows),
-    ]
-    for kind, divides_rows, is_possible in kinds:
-        for divides_vae, sizes in variants if is_possible else ():
-            yield replace(_in_stages(kind, divides_rows, sizes, machine, room), divides_vae=divides_vae)
+    can_modulate = any(any(model.modulation) for model in models.values())
+    kinds: list[Kind] = ["in turn"]
+    if can_modulate:
+        kinds.append("modulation ahead")
+    if machine.shard_ranks > 1:
+        kinds.append("shards")
+    for kind in (*kinds, "streamed"):
+        is_ahead = can_modulate and kind in ("modulation ahead", "streamed")
+        for divides_vae, sizes in variants:
+            yield replace(_in_stages(kind, is_ahead, sizes, machine, room), divides_vae=divides_vae)
 
 
-def _in_stages(
-    kind: Kind, divides_rows: bool, models: Mapping[str, ModelSize], machine: Machine, room: float
-) -> Placement:
+def _in_stages(kind: Kind, is_ahead: bool, models: Mapping[str, ModelSize], machine: Machine, room: float) -> Placement:
     """One model has the card at a time. The denoisers' blocks give way to another only as far as they must."""
     denoisers = {name: model for name, model in models.items() if model.denoises}
-    rows = {name: ceil(divides_rows * sum(model.tokenless) / machine.row_ranks) for name, model in denoisers.items()}
-    if divides_rows:  # A rank's rows stay on the card, and the rest of each block is placed without them.
-        denoisers = {name: model.without_tokenless() for name, model in denoisers.items()}
+    modulation = [size for model in denoisers.values() for size in model.modulation] if is_ahead else []
+    if is_ahead:
+        denoisers = {name: model.without_modulation() for name, model in denoisers.items()}
     fixed = sum(model.fixed for model in models.values())
     working = max((model.activations for model in denoisers.values()), default=0)
+    working = max([working, *modulation])  # Each of those layers visits the card before the blocks run.
     largest = max((size for model in denoisers.values() for size in model.blocks), default=0)
     weights = _in_one_step(denoisers, {name: sum(model.blocks) for name, model in denoisers.items()})
     share = 1.0  # of each denoiser's blocks that is kept
@@ -173,11 +200,10 @@ def _in_stages(
         working, share = working + _BLOCKS_GATHERED * largest, 0
     elif kind == "streamed":
         working += _BLOCKS_IN_FLIGHT * largest
-        share = min(1, max(0, room - fixed - working - _in_one_step(denoisers, rows)) / max(weights, 1))
+        share = min(1, max(0, room - fixed - working) / max(weights, 1))
     kept = {name: _spread(model.blocks, share * sum(model.blocks)) for name, model in denoisers.items()}
     held = {name: sum(model.blocks[index] for index in kept[name]) for name, model in denoisers.items()}
     streamed = weights - _in_one_step(denoisers, held)
-    held = {name: size + rows[name] for name, size in held.items()}
     on_card = _in_one_step(denoisers, held)
     spare = {name: on_card - held[name] for name in denoisers}
     peak, displaced = fixed + working + on_card, 0
@@ -193,19 +219,20 @@ def _in_stages(
 
     travelling = {"streamed": streamed, "shards": weights * (1 - 1 / machine.shard_ranks)}.get(kind, 0)
     experts = [held[name] for name, model in denoisers.items() if model.role == "expert"]
-    moved = sum(sum(model.blocks) for model in models.values() if not model.denoises)
-    moved += sum(experts) if len(experts) > 1 else displaced
     blocks = _in_one_step(denoisers, {name: len(model.blocks) for name, model in denoisers.items()})
     return Placement(
         kind,
         peak,
-        divides_rows=divides_rows,
+        modulates_ahead=is_ahead,
         kept=kept,
         spare=spare,
         blocks=blocks,
         streamed_blocks=blocks - _in_one_step(denoisers, {name: len(kept[name]) for name in denoisers}),
+        step_bytes=int(travelling),
         step_seconds=travelling / (machine.link_bandwidth if kind == "shards" else machine.host_bandwidth),
-        call_seconds=moved / machine.host_bandwidth,
+        stage_bytes={name: sum(model.blocks) for name, model in models.items() if not model.denoises},
+        returning_bytes=sum(experts) if len(experts) > 1 else displaced,
+        modulation_bytes=sum(modulation),
     )
 
 

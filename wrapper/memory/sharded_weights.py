@@ -28,6 +28,7 @@ from ..distributed.agreement import Evidence
 from ..distributed.collectives import Group, all_gather
 from ..distributed.mesh import current_mesh
 from ..errors import StateError, UnsupportedError, UsageError
+from ..plans.language import Arguments
 from ..runtime.hooks import Call, around, attached
 
 
@@ -144,11 +145,6 @@ class Shards:
     def note_agreement(self) -> None:
         self._agreed = self._latest
 
-    def note_filled(self, origin: WeightSample) -> None:
-        """The model was sharded while it was empty, and has now been given these weights."""
-        self.origin = origin
-        self._agreed = self._latest = self.sample()
-
     @torch.no_grad()
     def sample(self) -> bytes:
         weights = (weight for block in self.blocks for weight in block.parameters() if isinstance(weight, DTensor))
@@ -164,7 +160,7 @@ class Shards:
             raise UsageError(f"Sharded weights are for inference. Call {name} under torch.no_grad().")
 
     @contextmanager
-    def fetching(self, model: nn.Module) -> Iterator[None]:
+    def fetching(self, model: nn.Module, arguments: Arguments) -> Iterator[None]:
         self.check(model)
         with attached(around(block, self._run, block) for block in self.blocks):
             yield

@@ -20,7 +20,7 @@ from ..runtime.adapter import (
     required_denoisers,
     stepping_models_of,
 )
-from ..runtime.features import Feature, feature_of
+from ..runtime.features import Feature, Stage, feature_of
 from ..wrapping.offload import OFFLOAD_METHODS
 from ..wrapping.parallel_model import ParallelModel
 from ..wrapping.pipeline import Pipeline, add_feature
@@ -76,7 +76,7 @@ def is_sharded(model: nn.Module) -> bool:
     return (parallel := ParallelModel.of(model)) is not None and isinstance(parallel.weights, Shards)
 
 
-class ShardsForNow:
+class TemporaryShards:
     """Shards of denoisers whose blocks wait on the host. They can be undone there, even after a fault."""
 
     def __init__(self, pipe: DiffusionPipeline) -> None:
@@ -119,6 +119,7 @@ def shard(model: nn.Module) -> Shards:
 
 @dataclass(frozen=True)
 class _Sharding(Feature):
+    stage = Stage.SHARDS
     text_encoders: bool
 
     def __str__(self) -> str:

@@ -7,24 +7,30 @@ a flag says that it is done.
 
 import fcntl
 import hashlib
-import mmap
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .pages import Origin
 from .tensors import Carver, aligned, plain_parts, rebuilt
 
 _WRITTEN_AT_ONCE = 1 << 20  # numbers, so that a cast never holds a whole weight
 
 
-def shared_tensors(identity: str, forms: Mapping[str, Tensor], make: Callable[[str], Tensor]) -> dict[str, Tensor]:
-    """Tensors like `forms`, with the values that `make` gives for their names, which are cast as they are written.
+_NAME = "dit-wrapper-weights"
+_open: dict[int, int] = {}  # the inode of each descriptor
+
+
+def shared_tensors(
+    identity: str, forms: Mapping[str, Tensor], making: Callable[[str], AbstractContextManager[Tensor]]
+) -> dict[str, Tensor]:
+    """Tensors like `forms`, with the values that `making` lends for their names, which are cast as they are written.
 
     `identity` must name all that decides those values.
     """
@@ -34,8 +40,8 @@ def shared_tensors(identity: str, forms: Mapping[str, Tensor], make: Callable[[s
     for form in forms.values():
         starts.append(starts[-1] + sum(aligned(part.nbytes) for part in plain_parts(form)))
     file = _open_together(hashlib.sha256(f"{identity} {names} {starts}".encode()).hexdigest()[:32], starts[-1])
-    mapping = mmap.mmap(file, starts[-1], mmap.MAP_PRIVATE)
-    weakref.finalize(mapping, os.close, file)  # Until then, a rank that comes later finds it here.
+    mapping, _open[file] = _mapped(file, shared=False), os.fstat(file).st_ino
+    weakref.finalize(mapping.untyped_storage(), _close, file)  # Until then, a rank that comes later finds it here.
     for flags in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):  # What no other rank is making, and then the rest.
         for index, name in enumerate(names):
             try:
@@ -44,12 +50,32 @@ def shared_tensors(identity: str, forms: Mapping[str, Tensor], make: Callable[[s
                 continue
             try:
                 if os.pread(file, 1, index) == b"\0":
-                    _write(file, starts[index], forms[name], make(name))
+                    with making(name) as weight:
+                        _write(file, starts[index], forms[name], weight)
                     os.pwrite(file, b"\1", index)
             finally:
                 fcntl.lockf(file, fcntl.LOCK_UN, 1, index)
-    carver = Carver(torch.frombuffer(mapping, dtype=torch.uint8), starts[0])
+    carver = Carver(mapping, starts[0])
     return {name: rebuilt(form, lambda part: carver.like(part.contiguous())) for name, form in forms.items()}
+
+
+def is_shared(origin: Origin) -> bool:
+    return origin.path.startswith(f"/memfd:{_NAME}") and origin.inode in _open.values()
+
+
+def common_bytes(origin: Origin) -> Tensor:
+    """All of the memory in which one that `is_shared` lies, and not copy-on-write, so that it can be page-locked."""
+    return _mapped(next(file for file, inode in _open.items() if inode == origin.inode), shared=True)
+
+
+def _mapped(file: int, shared: bool) -> Tensor:
+    """Python's own mmap would hold another descriptor."""
+    return torch.from_file(f"/proc/self/fd/{file}", shared, os.fstat(file).st_size, dtype=torch.uint8, device="cpu")
+
+
+def _close(file: int) -> None:
+    del _open[file]
+    os.close(file)
 
 
 def _write(file: int, offset: int, form: Tensor, weight: Tensor) -> None:
@@ -66,7 +92,7 @@ def _write(file: int, offset: int, form: Tensor, weight: Tensor) -> None:
 
 def _open_together(key: str, size: int) -> int:
     """The first rank to come says in the rendezvous store where its memfd is, and the others open that."""
-    name = f"dit-wrapper-{key}"
+    name = f"{_NAME}-{key}"
     own = os.memfd_create(name)
     os.ftruncate(own, size)
     if not dist.is_initialized():

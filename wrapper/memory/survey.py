@@ -10,14 +10,15 @@ from torch import nn
 
 from ..compat import uncompiled
 from ..degrees import Degrees
+from ..plans.geometry import Demand, Geometry
 from ..plans.language import Batched, Plan
+from ..plans.registry import registered_plan
 from ..runtime.adapter import DENOISERS, controlnets_of, models_of
 from . import activations
-from .activations import Demand
 from .blocks import Slot, blocks_of, role_of, size_in, slots_of
 from .choice import ModelSize, Role
-from .geometry import Geometry
-from .rows import tokenless_layers
+from .modulation import modulation_layers
+from .packed import PackedWeight
 from .vae import can_be_divided
 
 
@@ -35,8 +36,10 @@ class Parts:
         return self.role in ("expert", "companion")
 
     @functools.cached_property
-    def tokenless(self) -> list[nn.Linear]:
-        return tokenless_layers(self.model, self.plan) if self.blocks else []
+    def modulation(self) -> list[nn.Module]:
+        """The layers in its blocks whose outputs can be computed ahead."""
+        plan = self.plan or (registered_plan(self.model) if self.denoises else None)
+        return modulation_layers(self.model, plan, self.blocks)
 
     @functools.cached_property
     def staying(self) -> list[nn.Module]:
@@ -45,7 +48,7 @@ class Parts:
             (module for module in self.model.modules() if next(module.parameters(False), None) is not None), None
         )
         is_small = first is not None and first not in self.blocks and not list(first.children())
-        return [first] if first is not None and is_small and first not in self.tokenless else []
+        return [first] if first is not None and is_small and first not in self.modulation else []
 
     def fixed_slots(self) -> Iterator[Slot]:
         outside = () if self.model in self.blocks else slots_of(self.model, set(self.blocks))
@@ -67,6 +70,11 @@ def parts_of(models: Mapping[str, nn.Module], plans: Mapping[nn.Module, Plan | N
     }
 
 
+def unwrapped_parts(models: Mapping[str, nn.Module]) -> dict[str, Parts]:
+    """Of models that may be empty, with the plans that they would get."""
+    return parts_of(models, {model: registered_plan(model) for model in models.values()})
+
+
 def geometry_of(models: Mapping[str, nn.Module]) -> Geometry:
     return Geometry(next(models[name] for name in DENOISERS if name in models), models.get("vae"))
 
@@ -75,8 +83,7 @@ def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees, load
     """On a rank of a replica with these degrees, which has `load` times an equal share of the tokens."""
     geometry = geometry_of({name: parts.model for name, parts in models.items()})
     ranks = degrees.replica_ranks
-    made = geometry.tokens(demand.height, demand.width, demand.frames) if demand.height else 0
-    tokens = demand.batch * (made * (1 + demand.references) + demand.text)
+    tokens = demand.tokens(geometry)
     sizes = {}
     for name, parts in models.items():
         itemsize, divided = getattr(parts.model, "dtype", geometry.denoiser.dtype).itemsize, None
@@ -91,15 +98,22 @@ def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees, load
         else:
             working = activations.of_blocks(parts.blocks, demand.batch * demand.text, itemsize)
         blocks = tuple(size_in(slots_of(block, parts.staying)) for block in parts.blocks)
-        left_out = {*parts.staying, *parts.tokenless}
-        rests = [size_in(slots_of(block, left_out)) for block in parts.blocks] if parts.tokenless else []
+        left_out = {*parts.staying, *parts.modulation}
+        rests = [size_in(slots_of(block, left_out)) for block in parts.blocks] if parts.modulation else []
         sizes[name] = ModelSize(
             parts.role,
             total=size_in(slots_of(parts.model)),
             blocks=blocks,
             fixed=size_in(parts.fixed_slots()),
-            tokenless=tuple(size - rest for size, rest in zip(blocks, rests, strict=False)),
-            activations=working,
+            modulation=tuple(size - rest for size, rest in zip(blocks, rests, strict=False)),
+            activations=working + _widened_bytes(parts),
             divided_activations=divided,
         )
     return sizes
+
+
+def _widened_bytes(parts: Parts) -> int:
+    """A packed weight is widened while its layer runs, and GGUF's blocks pass through two more such tensors."""
+    layers = (layer for block in parts.blocks for layer in block.modules() if isinstance(layer, nn.Linear))
+    packed = [layer.weight for layer in layers if isinstance(layer.weight, PackedWeight)]
+    return max((weight.numel() * weight.itemsize * (3 if weight.blocks else 1) for weight in packed), default=0)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from ..compat import without_tensor_subclasses
 
+_WORDS = 1021  # in a row of a checksum's table. As a prime, it is out of step with a weight's own rows.
 _ALIGNMENT = 256  # of a tensor within a buffer, as a card's allocator gives it
 
 
@@ -64,11 +65,13 @@ class Carver:
 
 
 def checksum(weight: Tensor) -> Tensor:
-    """Of all its bits, on its own device. Sums of whole numbers do not depend on their order."""
+    """Of all its bits and their order, on its own device. Sums of whole numbers do not depend on a kernel's order."""
     sums = []
     for part in plain_parts(weight):
         data = part.reshape(-1).view(torch.uint8)
-        whole = len(data) - len(data) % 8 if data.storage_offset() % 8 == 0 else 0
-        sums += [data[:whole].view(torch.int64).sum()] if whole else []
-        sums += [data[whole:].sum()] if whole < len(data) or not whole else []
+        whole = len(data) - len(data) % (8 * _WORDS) if data.storage_offset() % 8 == 0 else 0
+        # Each word is weighted by its place, by way of the sums of rows and columns, which need no copy.
+        table = data[:whole].view(torch.int64).view(-1, _WORDS) if whole else None
+        pieces = [data[whole:]] if table is None else [table.sum(0), _WORDS * table.sum(1), data[whole:]]
+        sums += [(piece * torch.arange(1, 2 * len(piece) + 1, 2, device=data.device)).sum() for piece in pieces]
     return torch.stack(sums).sum()

@@ -27,7 +27,7 @@ from ..plans.registry import import_file_for
 from ..plans.validation import validate_plan
 from ..reports import note_fallback
 from ..runtime.adapter import check_is_pipeline
-from ..runtime.features import Feature, feature_of
+from ..runtime.features import Feature, Stage, feature_of
 from ..runtime.generation import IN_CALLBACK, current_generation
 from ..runtime.planned_forward import PlannedForward
 from ..runtime.replacement import innermost_forward
@@ -95,11 +95,12 @@ def divide_vae_in_calls(pipe: DiffusionPipeline, where_it_pays: bool = False) ->
 
 @dataclass(frozen=True)
 class _ParallelVae(Feature):
+    stage = Stage.VAE
     only_in_calls: bool = False
     where_it_pays: bool = False  # or else always, as to save memory
 
     def __str__(self) -> str:
-        return "the parallel VAE" + ", where it is faster" * self.where_it_pays
+        return "the parallel VAE, where it is faster" if self.where_it_pays else "the parallel VAE"
 
     def apply(self, pipe: DiffusionPipeline) -> None:
         if self.only_in_calls and not can_be_divided(pipe.vae):  # It has been replaced.

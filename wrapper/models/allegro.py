@@ -1,6 +1,7 @@
 """Allegro."""
 
 from diffusers import AllegroTransformer3DModel
+from torch import Tensor
 
 from ..distributed.layout import Layout
 from ..plans.language import LOCAL, Attend, Blocks, Gather, Plan, Split, refuse
@@ -13,6 +14,11 @@ def _split_positions(rope: tuple[object, object], layout: Layout) -> tuple[objec
     return tables, Split("video")(positions, layout)
 
 
+def _with_its_tokens_axis(hidden_states: Tensor, layout: Layout) -> Tensor:
+    """The block squeezes that away on a rank that has one token."""
+    return hidden_states if hidden_states.ndim == 3 else hidden_states[:, None]
+
+
 _NO_MASK = refuse(
     "Allegro's processor pads a mask to one rank's length. Leave out attention_mask, as its pipeline does."
 )
@@ -21,6 +27,7 @@ PLAN = Plan(
     inputs={
         "": {"attention_mask": _NO_MASK, "image_rotary_emb": _split_positions},
         "transformer_blocks.*": {"hidden_states": Split("video")},
+        "transformer_blocks.*.attn1": {"hidden_states": _with_its_tokens_axis},
     },
     outputs={"proj_out": Gather("video")},
     attention={"transformer_blocks.*.attn1": Attend("video"), "transformer_blocks.*.attn2": LOCAL},

@@ -199,7 +199,10 @@ class Plan:
         layers: For each class of layer that mixes tokens, a function that gives methods in place of its own.
         blocks: The main lists of blocks, in the order that they run.
         tokenless: Linear layers in the blocks that get the same input on every rank, such as those that modulate by
-            the timestep. Where memory is short, each rank keeps only some of their rows.
+            the timestep. Lanes compute them once.
+        modulates_ahead: Whether each of those gets the first one's input, or its first rows, and the forward takes the
+            scheduler's `timestep`, or a thousandth of it. Where memory is short, their outputs are then computed for
+            all steps at once, and their weights stay on the host.
         lanes: A function from the model and a forward's arguments to its batch size and about how many tokens a sample
             has. It vouches that the forward changes neither the model nor its arguments, so that two can be under way.
         guidance: How the pipelines run their two branches.
@@ -227,6 +230,7 @@ class Plan:
     layers: Mapping[type, LayerRule] = field(default_factory=dict)
     blocks: Mapping[str, Blocks] = field(default_factory=dict)
     tokenless: tuple[str, ...] = ()
+    modulates_ahead: bool = field(default=False, kw_only=True)
     lanes: Callable[[ModelMixin, Arguments], tuple[int, int]] | None = None
     guidance: TwoCalls | Batched | None = None
     pipelines: tuple[str, ...] = ()

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from operator import methodcaller
@@ -15,7 +16,7 @@ from typing import Any
 
 from ..costs import Hardware
 from ..degrees import Degrees
-from ..errors import ArgumentTypeError, RankError, StateError
+from ..errors import ArgumentTypeError, FileChangedError, RankError, StateError
 from . import wire
 from .ranks import Ranks
 from .tasks import Failure, Task, Unsendable, error_from, message_for
@@ -44,7 +45,7 @@ class Dispatcher:
         """The ranks start at once, and wait for `set_up`. Unless `may_restart`, their first fault is the end."""
         self.is_ready = False
         self.restarts = 0
-        self._new_ranks, self._may_restart = new_ranks, may_restart
+        self._new_ranks, self.may_restart = new_ranks, may_restart
         self._replicas: list[range] = []  # from the fastest
         self._topics: dict[range, Hashable] = {}  # of each replica's last task
         self._is_set_up = False
@@ -67,15 +68,16 @@ class Dispatcher:
 
     def set_up(
         self, degrees: Degrees, settings: dict[str, Any], load: Callable[[Any], object], speeds: Sequence[float] = ()
-    ) -> None:
-        """Form the groups and `load`, and wait for that. `settings` are `initialize`'s other arguments."""
+    ) -> Any:
+        """Form the groups and `load`, and return what that does. `settings` are `initialize`'s other arguments."""
         replicas = [
             range(first, first + degrees.replica_ranks) for first in range(0, degrees.ranks, degrees.replica_ranks)
         ]
         self._replicas = sorted(replicas, key=lambda ranks: -sum(speeds[ranks.start : ranks.stop]))
         for function in (methodcaller("initialize", asdict(degrees) | settings), load):
-            self.submit(Task(message_for(function), is_for_all=True, is_lasting=True)).future.result()
+            result = self.submit(Task(message_for(function), is_for_all=True, is_lasting=True)).future.result()
         self._is_set_up = True
+        return result
 
     def run_on_all(self, function: Callable[[Any], Any]) -> Any:
         """The first rank's result. It is not repeated after a restart."""
@@ -123,6 +125,8 @@ class Dispatcher:
             task.is_cancelled = True
             if task in self._queue:
                 self._queue.remove(task)
+                if task.future.running():  # It was waiting for the model to be loaded again.
+                    task.future.set_exception(CancelledError())
             self._wake()
         task.future.cancel()
 
@@ -132,7 +136,7 @@ class Dispatcher:
             return
         with self._lock:
             if not self._is_closed:
-                self._farewell_deadline = 0 if hurry or self._may_restart else time.monotonic() + _FAREWELL_SECONDS
+                self._farewell_deadline = 0 if hurry or self.may_restart else time.monotonic() + _FAREWELL_SECONDS
                 self._is_closed, self._farewell = True, reason
             self._wake()
         if threading.current_thread() is not self._thread:  # The garbage collector may call this anywhere.
@@ -168,7 +172,7 @@ class Dispatcher:
 
     @property
     def _will_restart(self) -> bool:
-        return self._may_restart and self._is_set_up
+        return self.may_restart and self._is_set_up
 
     def _refuse_until_closed(self, error: Exception) -> None:
         with self._lock:
@@ -213,7 +217,7 @@ class Dispatcher:
                     return
                 self._queue.remove(task := self._next_for(free[0]))
                 self._topics[free[0]] = task.topic
-            if task.future.set_running_or_notify_cancel():
+            if _may_begin(task):
                 self._begin(task, range(ranks.count) if task.is_for_all else free[0], ranks)
 
     def _next_for(self, replica: range) -> Task:
@@ -265,7 +269,12 @@ class Dispatcher:
         if run.failures:
             error = error_from(run.failures)
             name = type(error).__name__
-            if not all(failure.is_in_step for failure in run.failures):
+            if isinstance(error, FileChangedError):
+                self._break(error, str(error))
+                if error.is_before_the_call and self._will_restart and task.wants_result:
+                    with self._lock:
+                        return self._queue.appendleft(task)
+            elif not all(failure.is_in_step for failure in run.failures):
                 self._break(error, f"The ranks are out of step after {name}.")
             elif task.is_lasting:  # Only new ranks are sure to have none of it, as those of a later restart will.
                 self._break(error, f"A function has raised {name}, and what it had changed must be undone.")
@@ -290,8 +299,12 @@ class Dispatcher:
         with self._lock:
             running, waiting = [run.task for run in self._runs], list(self._queue)
             self._runs, self._queue = [], deque()
-        for task in running + [task for task in waiting if task.future.set_running_or_notify_cancel()]:
+        for task in running + [task for task in waiting if _may_begin(task)]:
             task.future.set_exception(error)
+
+
+def _may_begin(task: Task) -> bool:
+    return task.future.running() or task.future.set_running_or_notify_cancel()
 
 
 def _nothing(worker: object) -> None:

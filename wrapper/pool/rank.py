@@ -8,14 +8,16 @@ from typing import NoReturn
 
 from ..errors import RankError
 from ..processes import end_with_the_parent, import_quietly
+from ..screen import forgive_the_screen
 from .launch import DISMISSED, INVITATION_VARIABLE
 
 
 def main() -> NoReturn:
     end_with_the_parent()  # Before the imports, which take seconds.
     # systemd and Slurm signal every process of a job. When the ranks end is for their pool to decide.
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)
+    forgive_the_screen()
     import_quietly("families")
     status = 0
     try:

@@ -1,9 +1,11 @@
 """One start of a pool's ranks: where they come from, and a channel to each."""
 
 import atexit
+import fcntl
 import os
 import secrets
 import selectors
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,8 +14,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import AuthenticationError
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,6 +28,7 @@ from ..screen import say
 from . import launch, wire
 from .wire import Channel, Kind
 
+_FOLDER_PREFIX = "dit-wrapper-ranks-"
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 10  # with a rank that is frozen, or that takes or sends no more of a message
 _STOP_SECONDS = 5.0
@@ -103,7 +107,7 @@ class Ranks:
 
     def _listen_in_a_folder(self) -> tuple[socket.socket, str, str]:
         """Which only this user can enter. With the listener, its address and the folder."""
-        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="dit-wrapper-"))
+        folder = self._resources.enter_context(_claimed_folder())
         # By way of a descriptor, since a socket's path may have only 107 bytes.
         self._resources.callback(os.close, descriptor := os.open(folder, os.O_PATH))
         address = f"/proc/{os.getpid()}/fd/{descriptor}/pool"
@@ -221,6 +225,31 @@ class JoinedRanks(Ranks):
     def _check_starting(self) -> None:
         if self._error is not None:
             raise self._error
+
+
+@contextmanager
+def _claimed_folder() -> Iterator[str]:
+    """A temporary one. Those that killed processes have left are no longer locked, and are removed."""
+    for other in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*"):
+        with suppress(OSError), _locking(other):
+            shutil.rmtree(other)
+    unclaimed = Path(tempfile.mkdtemp(prefix=f".{_FOLDER_PREFIX}"))
+    with _locking(unclaimed):
+        folder = unclaimed.rename(unclaimed.with_name(unclaimed.name[1:]))
+        try:
+            yield str(folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _locking(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _listen_for_nodes(master_addr: str, port: int = 0) -> socket.socket:

@@ -45,6 +45,7 @@ PLAN = Plan(
     attention=_ATTENTION,
     blocks={"transformer_blocks.*": Blocks(("image",), returns=("encoder_hidden_states", "hidden_states"))},
     tokenless=("transformer_blocks.*.img_mod.1", "transformer_blocks.*.txt_mod.1"),
+    modulates_ahead=True,
     lanes=image_and_text_tokens,
     guidance=TwoCalls(_output_shape),
     pipelines=("diffusers.pipelines.qwenimage", *modular_loops("qwenimage", "QwenImage", "QwenImageEdit")),

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,9 +26,19 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         if not os.access(self.path, os.W_OK):
             raise UsageError(f"{self.path} cannot be written to. Give another --output_directory.")
+        self._descriptor = os.open(self.path, os.O_PATH)  # It follows the folder, wherever that is moved.
+        weakref.finalize(self, os.close, self._descriptor)
         self._finished: set[str] = set()
         self._next_listing = 0.0
         self._adopted: dict[str, str] = {}
+
+    def check_is_in_place(self) -> None:
+        with suppress(OSError):
+            if os.path.samestat(os.stat(self.path), os.fstat(self._descriptor)):
+                return
+        now = os.readlink(f"/proc/self/fd/{self._descriptor}")
+        fate = f"moved to {now}, with the results so far" if os.fstat(self._descriptor).st_nlink else "deleted"
+        raise UsageError(f"{self.path} has been {fate}. Run the command again, with the folder that you want.")
 
     def finished(self) -> set[str]:
         """The `key` of each result. A very large folder is not listed again at once."""

@@ -30,6 +30,7 @@ class Entry:
     size: tuple[int, int]  # its width and its height
     flags: dict[str, Any]  # that make it again, from any folder. None are left if an editor has dropped the record.
     unrecorded: str  # what else has decided it, if anything
+    division: Any  # its layout and its shares, as its record has them
     order: tuple[float, int]  # The newest run comes first, with its results as they were asked for.
 
 
@@ -56,11 +57,12 @@ def read_entries(folder: Path, names: Sequence[str]) -> Listing:
         except (OSError, ValueError, SyntaxError, IndexError, av.FFmpegError):
             damaged.append(name)
             continue
-        flags, unrecorded = dict[str, Any](), ""
+        flags, unrecorded, division = dict[str, Any](), "", None
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             flags = _from_anywhere(flags_that_remake(json.loads(comment)), origin.working_directory)
             unrecorded = ", ".join(json.loads(comment).get("unrecorded", ()))
-        entries.append(Entry(name, size, flags, unrecorded, (-origin.began_at, origin.place)))
+            division = json.loads(comment)["layout"], json.loads(comment).get("shares")
+        entries.append(Entry(name, size, flags, unrecorded, division, (-origin.began_at, origin.place)))
     return Listing(entries, damaged, len(names))
 
 

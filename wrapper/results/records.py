@@ -11,7 +11,10 @@ from json.encoder import encode_basestring_ascii as as_json
 from typing import Any
 
 FORMAT = 1
-NAMING_WEIGHTS = ("model", "model_config", "transformer", "transformer_2", "vae", "controlnet", "plan", "lora")  # flags
+NAMING_WEIGHTS = (
+    "model", "model_config", "transformer", "transformer_2", "text_encoder", "text_encoder_2", "text_encoder_3",
+    "text_encoder_4", "vae", "controlnet", "plan", "lora",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,9 @@ class Recipe:
     files: dict[str, str]  # the SHA-256 of each input, and of each LoRA that is a file
     contents: dict[str, str]  # what stands for each value of the flags that name weights
     negative_prompt: str | None = None  # for a request that has none
+    corrections: tuple[str, ...] = ()  # for which an earlier release's result of these flags was wrong
 
-    def record(self, prompt: str, negative_prompt: str | None, seed: int) -> dict[str, Any]:
+    def record(self, prompt: str | None, negative_prompt: str | None, seed: int | None) -> dict[str, Any]:
         negative = self.negative_prompt if negative_prompt is None else negative_prompt
         own = given({"prompt": prompt, "negative_prompt": negative, "seed": seed})
         return {"flags": own | self.flags, "format": FORMAT, "files": self.files, "contents": self.contents}
@@ -39,7 +43,7 @@ class Recipe:
         for name in flags.keys() & NAMING_WEIGHTS:
             flags[name] = [self.contents[source] for source in listed(flags[name])]
         inputs = {file: digest for file, digest in self.files.items() if file not in self.contents}
-        return json.dumps([flags, inputs], sort_keys=True)
+        return json.dumps([flags, inputs, *self.corrections], sort_keys=True)
 
 
 def fingerprint(shared_text: str, prompt: str, negative_prompt: str | None, seed: int) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
 from ..errors import UsageError
+from .records import Recipe
 from .stages import Stages
 from .videos import USUAL_FPS, encode_mp4
 
@@ -32,7 +33,12 @@ class Result:
     skipped_steps: tuple[int, int] = (0, 0)  # in which a cache left blocks out, and all steps
     seconds: tuple[float, ...] = ()  # of the call that made it, each time that it was made
     stages: Stages = field(default_factory=dict)  # of the last of those calls
-    shares: tuple[int, ...] = ()  # of the ranks that made it, if they were unequal
+    recipe: Recipe | None = None  # with the weights and inputs as the ranks read them
+    context: dict[str, Any] = field(default_factory=dict)  # the rest of its record: the layout and the versions
+
+    def record(self, prompt: str, negative_prompt: str | None, seed: int) -> dict[str, Any]:
+        assert self.recipe is not None
+        return self.recipe.record(prompt, negative_prompt, seed) | self.context
 
     def as_bytes(self) -> "Result":
         if self.pixels.dtype == np.uint8:
@@ -42,8 +48,6 @@ class Result:
 
 def encode(result: Result, record: dict[str, Any], kind: str = "png", quality: int = 100) -> tuple[bytes, str]:
     """A file's bytes and suffix. `record` goes into its comment, as JSON. `kind` and `quality` are for a picture."""
-    if result.shares:
-        record = record | {"shares": result.shares}
     levels, comment, file = result.as_bytes().pixels, json.dumps(record), io.BytesIO()
     if levels.ndim == 4:
         return encode_mp4(levels, result.fps, comment, result.sound, result.sampling_rate, result.crf), ".mp4"

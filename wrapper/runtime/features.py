@@ -1,9 +1,10 @@
 """What has been turned on for a pipeline. It is kept with the pipeline, because its models may be shared."""
 
-from collections.abc import Mapping
+import enum
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from diffusers import DiffusionPipeline
@@ -17,9 +18,25 @@ _Kind = TypeVar("_Kind", bound="Feature")
 _ATTRIBUTE = "_parallel_setup"
 
 
+Shares = tuple[int, ...]  # each rank's part of the tokens
+
+
+class Stage(enum.IntEnum):
+    """The order in which features are applied, plan a call and hear of its events."""
+
+    CACHE = enum.auto()  # Its hooks go inside all others.
+    DIVISION = enum.auto()
+    TRANSFERS = enum.auto()
+    STALE_BANDS = enum.auto()
+    SHARDS = enum.auto()
+    VAE = enum.auto()
+    PLACEMENT = enum.auto()  # It must see the models as all others leave them.
+
+
 class Feature(Listener):
     """Something that stays on from call to call, such as division, a step cache or fp8 transfers."""
 
+    stage: ClassVar[Stage]
     needs_ranks = True
     remembers_steps = False  # whether it keeps this rank's tokens from one forward to the next
 
@@ -38,8 +55,12 @@ class Feature(Listener):
         """Around all of a call on this rank, from before `apply`."""
         return nullcontext()
 
-    def begin_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> None:
-        """All ranks come here once they have agreed on the call, and every feature is applied."""
+    def plan_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh, shares: Shares) -> Shares:
+        """The shares for this call, from those so far. All ranks come here once they have agreed on the call."""
+        return shares
+
+    def begin_call(self, pipe: DiffusionPipeline, mesh: Mesh) -> None:
+        """All ranks come here once the call is planned."""
 
     def make_room(self) -> bool:
         """All ranks come here when a call has run out of memory. Returns whether it is worth making again."""
@@ -56,7 +77,11 @@ class Setup:
     plans: Mapping[type, Plan] = field(default_factory=dict)  # by the model's class
     features: Mapping[type, Feature] = field(default_factory=dict)
     device: torch.device | None = None  # on which it runs, if its weights do not show that
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # a recipe's, for those that are the call's arguments
     report: Report | None = None  # of the last call
+
+    def without(self, is_left_out: Callable[[Feature], bool]) -> "Setup":
+        return replace(self, features={kind: item for kind, item in self.features.items() if not is_left_out(item)})
 
 
 def setup_of(pipe: DiffusionPipeline) -> Setup:

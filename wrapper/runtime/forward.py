@@ -63,7 +63,7 @@ class Forward:
         if self.sites is not None:
             hooks.enter_context(attached(self.sites.inner_hooks()))
         if self.weights is not None:
-            hooks.enter_context(self.weights.fetching(self.model))
+            hooks.enter_context(self.weights.fetching(self.model, self.arguments))
         for context in around_blocks:
             hooks.enter_context(context)
         if self.binding is not None and self.is_divided:

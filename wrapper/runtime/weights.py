@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import nn
 
 from ..distributed.agreement import Evidence
+from ..plans.language import Arguments
 
 
 class Weights(Protocol):
@@ -19,8 +20,8 @@ class Weights(Protocol):
     def note_agreement(self) -> None:
         """The ranks have compared the last `evidence`, and found it alike."""
 
-    def fetching(self, model: nn.Module) -> AbstractContextManager[None]:
-        """While this lasts, each block fetches its weights when it is called."""
+    def fetching(self, model: nn.Module, arguments: Arguments) -> AbstractContextManager[None]:
+        """While this lasts, each block fetches its weights when it is called. `arguments` are the forward's, whole."""
 
     def skip_block(self, block: nn.Module) -> None:
         """Take part in fetching the weights of a block that only other ranks run."""

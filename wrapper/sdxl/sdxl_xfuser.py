@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from diffusers import ControlNetModel, UNet2DConditionModel
+from diffusers import ControlNetModel, ControlNetUnionModel, UNet2DConditionModel
 from torch import Tensor
 
 from ..attention import kernels
@@ -31,7 +31,9 @@ __all__ = ["parallelize_unet"]
 MODES = ("full_sync", "corrected_async_gn")
 
 
-def _cut_bands(model: UNet2DConditionModel | ControlNetModel, arguments: Arguments, layout: Layout) -> None:
+def _cut_bands(
+    model: UNet2DConditionModel | ControlNetModel | ControlNetUnionModel, arguments: Arguments, layout: Layout
+) -> None:
     options = arguments.get("cross_attention_kwargs") or {}
     refused = {
         "A masked IP-Adapter": options.get("ip_adapter_masks") is not None,
@@ -122,10 +124,22 @@ CONTROLNET_PLAN = replace(
     guidance=Batched("sample", *_CONDITIONS, *_TEXT, "controlnet_cond"),
     pipelines=_PIPELINES,  # In guess mode, the modular loop runs it for one branch only.
 )
+# It takes the means of its first maps, so those are made whole, and their sum is cut again.
+UNION_PLAN = replace(
+    CONTROLNET_PLAN,
+    inputs={
+        **CONTROLNET_PLAN.inputs,
+        "down_blocks.0": {"hidden_states": _split},
+        "controlnet_down_blocks.0": {"input": _split},
+    },
+    outputs=dict.fromkeys(("conv_in", "controlnet_cond_embedding", ""), _gather),
+    guidance=Batched("sample", *_CONDITIONS, *_TEXT, "controlnet_cond", "control_type"),
+)
 
 MODELS = (UNet2DConditionModel,)
 offer_plan(UNet2DConditionModel, PLAN)
 offer_plan(ControlNetModel, CONTROLNET_PLAN)
+offer_plan(ControlNetUnionModel, UNION_PLAN)
 
 
 def parallelize_unet(pipe: Pipeline, mode: str = "full_sync", warmup_steps: int = 5) -> Pipeline:

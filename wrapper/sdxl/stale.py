@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from ..runtime.features import Feature
+from ..runtime.features import Feature, Stage
 from ..runtime.forward import Forward
 
 
 @dataclass(frozen=True)
 class StaleBands(Feature):
+    stage = Stage.STALE_BANDS
     exact_steps: int
 
     def __str__(self) -> str:

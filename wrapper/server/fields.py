@@ -68,6 +68,10 @@ def _named(value: Any) -> Any:
 
 
 _File = Annotated[bytes, BeforeValidator(_content)]
+# Others could make a scheduler take any amount of memory.
+_Sigma = Annotated[float, Field(ge=0, le=1e6)]
+_Shift = Literal["shift", "flow_shift", "base_shift", "max_shift", "shift_terminal", "use_dynamic_shifting"]
+_Amount = Annotated[float, Field(ge=0, le=1000, strict=True)]
 _Text = Annotated[str, Field(max_length=MOST_CHARACTERS, pattern=r"^[^\x00]*$")]
 
 
@@ -104,9 +108,11 @@ class Fields(_Numbers):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     prompt: _Text
     negative_prompt: _Text | None = None
-    model: Annotated[str, BeforeValidator(str)] = ""  # Any that is not a LoRA's name means the one that is loaded.
+    model: Annotated[str, BeforeValidator(str)] = ""
     size: Annotated[str, BeforeValidator(_size)] = "auto"
     scheduler: Annotated[str, Field(max_length=100)] | None = None
+    scheduler_config: Annotated[dict[_Shift, _Amount | bool | None], BeforeValidator(_json)] | None = None
+    sigmas: Annotated[list[_Sigma], BeforeValidator(_listed), Field(max_length=10_000)] | None = None
     cache_method: Annotated[str, Field(max_length=100)] | None = None
     cache_config: Annotated[dict[str, int | float | None], BeforeValidator(_json)] | None = None
     seed: int | None = Field(None, ge=0, le=int(SEED.most) - MOST_RESULTS)

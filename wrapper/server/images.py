@@ -53,16 +53,21 @@ class _Answer:
     async def _work(self) -> None:
         fields = await self.service.read(self.request, self.kind)
         requests = await asyncio.to_thread(requests_for, fields, fields.n, self.service)
+        # Partial images are of one result at a time.
+        size = 1 if fields.stream else await asyncio.to_thread(self.service.engine.batch_size, requests[0], fields.n)
         if fields.stream:
             self.response.set_result(StreamingResponse(self._stream(), media_type="text/event-stream"))
-        making = [asyncio.create_task(self._make(fields, request)) for request in requests]
+        making = [
+            asyncio.create_task(self._make(fields, requests[start : start + size]))
+            for start in range(0, fields.n, size)
+        ]
         everything: asyncio.Future[Any] = asyncio.gather(*making)
         leaving = asyncio.create_task(self._until_the_client_leaves())
         try:
             await asyncio.wait([everything, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not everything.done():
                 raise Refusal(499, "The client has left.", "cancelled")
-            pictures = everything.result()
+            pictures = [picture for batch in everything.result() for picture in batch]
             if not fields.stream:
                 self.response.set_result(_whole_response(pictures, fields, self.stages))
         except Refusal as refusal:
@@ -75,14 +80,14 @@ class _Answer:
                 task.cancel()
             await asyncio.gather(everything, return_exceptions=True)
 
-    async def _make(self, fields: ImageFields, request: engine.Request) -> dict[str, Any]:
+    async def _make(self, fields: ImageFields, requests: list[engine.Request]) -> list[dict[str, Any]]:
         async def described(result: Result, recorded: engine.Request | None) -> dict[str, Any]:
             kind, quality = fields.output_format, fields.output_compression
             content, self.stages = await self.service.encode(result, recorded, kind, quality)
             has_alpha = result.pixels.shape[-1] == 4 and fields.output_format != "jpeg"
             return {
                 "b64_json": base64.b64encode(content).decode(),
-                "seed": request.seed,
+                "seed": (recorded or requests[0]).seed,
                 "size": f"{result.pixels.shape[1]}x{result.pixels.shape[0]}",
                 "created_at": int(time.time()),
                 **{
@@ -106,13 +111,14 @@ class _Answer:
         previews: asyncio.Queue[Result | None] = asyncio.Queue()
         sending = asyncio.create_task(send_previews())
         try:
-            result = await self.service.make(request, on_event, fields.partial_images * fields.stream)
+            results = await self.service.make(requests, on_event, fields.partial_images * fields.stream)
         finally:
             previews.put_nowait(None)
         await sending
-        picture = await described(result, request)
-        self.events.put_nowait({"type": f"{self.topic}.completed", **picture, "usage": _USAGE})
-        return picture
+        pictures = [await described(result, request) for result, request in zip(results, requests, strict=True)]
+        for picture in pictures:
+            self.events.put_nowait({"type": f"{self.topic}.completed", **picture, "usage": _USAGE})
+        return pictures
 
     async def _until_the_client_leaves(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":

@@ -1,6 +1,7 @@
 """The server from its first answer to its last. It listens before torch is imported, so that /health answers."""
 
 import asyncio
+import signal
 import socket
 from pathlib import Path
 from types import FrameType
@@ -8,6 +9,7 @@ from types import FrameType
 import uvicorn
 
 from ..errors import UsageError
+from ..processes import stop_signals
 from ..screen import say
 from .app import create_app
 from .config import ServerConfig
@@ -38,6 +40,8 @@ async def serve(service: Service, output_directory: Path) -> None:
     )
     server = _Server(config)
     server.service = service
+    if signal.SIGHUP in stop_signals():  # uvicorn takes the others. A shell may send this one twice.
+        signal.signal(signal.SIGHUP, lambda *_: setattr(service, "is_draining", True))
     answering = asyncio.create_task(server.serve([listener]))
     starting = asyncio.ensure_future(asyncio.to_thread(service.start))
     keeping = asyncio.create_task(_keep(service, starting))

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..engine.config import EngineConfig
-from ..engine.request import split_expert
+from ..hub import split_expert
 
+_OPENAIS_MODELS = ("gpt-image", "chatgpt-image", "dall-e", "sora")
 _ABSOLUTE_FOLDERS = re.compile(r"""(?<![^\s'"`(\[=,])(?:/[^\s/'"`]+)+/(?=[^\s/'"`])""")
 
 
@@ -17,17 +18,21 @@ def without_folders(text: str) -> str:
 
 class PublicNames:
     def __init__(self, config: EngineConfig, loras: Sequence[str], inputs: Mapping[str, Sequence[str]]) -> None:
-        sources = [config.source, config.transformer, config.transformer_2, config.controlnet, config.plan]
-        sources += [config.single_file, config.vae]
+        sources = [config.source, *config.weight_sources]
         sources += [split_expert(lora)[1] for lora in loras] + [file for files in inputs.values() for file in files]
         paths = [source for source in sources if source and os.path.exists(source)]  # A hub id is public as it is.
         self._names = {path: os.path.basename(os.path.abspath(path)) for path in paths}
         model = config.single_file or config.source
         self.model = self._names.get(model, model)
+        self._own = {name.lower() for name in (self.model, config.model, config.source, "dit-wrapper", "")}
         spelt = {spelling: name for path, name in self._names.items() for spelling in (path, os.path.abspath(path))}
         self._in_text = sorted(
             ((path, name) for path, name in spelt.items() if os.sep in path.strip("./")), reverse=True
         )
+
+    def means_the_model(self, name: str) -> bool:
+        """Many clients send only OpenAI's names."""
+        return name.lower() in self._own or name.startswith(_OPENAIS_MODELS)
 
     def in_text(self, text: str) -> str:
         """For a message, which may also have paths that we were never given, such as a library's."""

@@ -1,19 +1,18 @@
 """From a body's fields to the engine's requests. Every limit is checked here, before a rank sees them."""
 
-import re
 import secrets
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..engine.request import NUMBERS, Request, RequestError, Settings
+from ..engine.request import NUMBERS, Request, Settings
 from .config import ServerConfig
 from .fields import Fields, ImageFields, VideoFields
-from .refusals import invalid
+from .refusals import Refusal, invalid
 from .service import Service
 from .uploads import Uploads
 
 if TYPE_CHECKING:
-    from ..engine.calls import Call
+    from ..engine.calls import PipelineCall
     from ..engine.pipeline_spec import PipelineSpec
 
 _LONGEST_SEQUENCE = 2048
@@ -26,6 +25,9 @@ def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
         raise invalid(f"This model makes {made}. Use {route}.")
     if isinstance(fields, ImageFields) and fields.background == "transparent":
         _check_transparency(fields, spec)
+    if not (fields.model in service.config.named_loras or service.names.means_the_model(fields.model)):
+        known = ", ".join([service.names.model, *service.config.named_loras])
+        raise Refusal(404, f"This server has only {known}.", "model_not_found", "model")
     uploads = Uploads(fields.files(), service.config)
     first_seed = next(seed for seed in (fields.seed, service.seed, secrets.randbelow(2**31)) if seed is not None)
     try:
@@ -38,8 +40,7 @@ def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
         _check_limits(service.engine.call_for(settings), uploads, service.config, fields)
         service.engine.check(requests[:1])
     except ValueError as error:
-        in_fields = re.sub(r"--(\w+)", r"`\1`", service.names.in_text(str(error)))
-        raise invalid(in_fields, error.setting if isinstance(error, RequestError) else None) from None
+        raise service.refusal_for(error) from None
     return requests
 
 
@@ -64,6 +65,12 @@ def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
         own["resize_input_images"] = flags.resize_input_images or _is_cropped(spec, own["inputs"])
     own["truncate_prompts"] = fields.truncate_prompts or flags.truncate_prompts or bool(flags.max_sequence_length)
     own["scheduler"] = fields.scheduler or flags.scheduler
+    if fields.scheduler and fields.scheduler != flags.scheduler:  # The flags' settings were for another.
+        own |= {"scheduler_config": None, "sigmas": ()}
+    elif own["num_inference_steps"] not in (None, len(flags.sigmas)):
+        own["sigmas"] = ()
+    own["scheduler_config"] = fields.scheduler_config or own.get("scheduler_config", flags.scheduler_config)
+    own["sigmas"] = tuple(fields.sigmas or ()) or own.get("sigmas", flags.sigmas)
     if fields.cache_method or fields.cache_config:
         own |= {"cache_method": fields.cache_method or flags.cache_method, "cache_config": fields.cache_config}
     return replace(flags, **own, **_loras(fields, service.config))
@@ -117,7 +124,7 @@ def _check_transparency(fields: ImageFields, spec: "PipelineSpec") -> None:
         raise invalid("A JPEG has no transparency. Ask for the `output_format` png or webp.", "output_format")
 
 
-def _check_limits(call: "Call", uploads: Uploads, config: ServerConfig, fields: Fields) -> None:
+def _check_limits(call: "PipelineCall", uploads: Uploads, config: ServerConfig, fields: Fields) -> None:
     whole = call.whole()
     height, width = (whole.get(side) or getattr(call.settings, side) for side in ("height", "width"))
     made = (height or 1024) * (width or 1024) if height or width else 0
@@ -131,5 +138,5 @@ def _check_limits(call: "Call", uploads: Uploads, config: ServerConfig, fields: 
     }
     for name, (amount, most) in amounts.items():
         if amount > most:
-            unit = " pixels" * (name == "size")
+            unit = " pixels" if name == "size" else ""
             raise invalid(f"`{name}` is {amount:,}{unit}, and this server's limit is {most:,}{unit}.", name)

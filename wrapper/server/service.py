@@ -17,10 +17,11 @@ from ..devices.out_of_memory import is_out_of_memory
 from ..engine.config import EngineConfig
 from ..engine.request import NUMBERS, Request
 from ..engine.starting import start_engine
-from ..errors import RankError, StateError
+from ..errors import RankError, StateError, WrapperError, fault_of
 from ..inputs.files import Upload
 from ..results.result import Result, encode
 from ..results.stages import Stages
+from ..screen import announce
 from .config import ServerConfig
 from .fields import MOST_BODY_BYTES, Fields, read_fields
 from .public_names import PublicNames
@@ -80,14 +81,19 @@ class Service:
     def load(self) -> None:
         """On a thread. Closing the engine ends it."""
         engine, loras = self.engine, self.config.all_loras
-        notices = engine.check([self.flags._replace(prompt="a")])  # With a text, it also loads the tokenizers.
+        # With a text, it also loads the tokenizers.
+        notices = [*self._notices, *engine.check([self.flags._replace(prompt="a")], are_whole=False)]
         for each in self.config.named_loras.values():
-            engine.check([self.flags._replace(settings=replace(self.flags.settings, lora=each, lora_scale=()))])
-        engine.choose_layout(self.flags, 1, [*self._notices, *notices])
-        engine.recipe(replace(self.flags.settings, lora=(*self.flags.settings.lora, *loras), lora_scale=()))
+            settings = replace(self.flags.settings, lora=each, lora_scale=())
+            engine.check([self.flags._replace(settings=settings)], are_whole=False)
+        notices += engine.choose_layout(self.flags, 1)
+        announce(engine.layout_in_words, notices)
+        with engine.advising():
+            engine.load(self.flags, loras)
         side = math.isqrt(self.config.max_pixels)
         frames = {"num_frames": self.config.max_frames} if engine.spec.makes_video else {}
-        engine.load(self.flags.settings, loras, largest={"height": side, "width": side, **frames})
+        if reason := engine.why_too_large(self.flags, {"height": side, "width": side, **frames}):
+            announce("", [f"The largest request that is allowed would be refused. {reason}"])
         self._warm_up()
         self.has_loaded = True
 
@@ -146,19 +152,23 @@ class Service:
         self._queued.add(job)
         return fields
 
-    async def make(self, request: Request, on_event: Callable[[Any], None], previews: int = 0) -> Result:
-        """Cancelling it stops the ranks at their next step. `on_event` gets each step and preview, on this loop."""
+    async def make(
+        self, requests: Sequence[Request], on_event: Callable[[Any], None], previews: int = 0
+    ) -> list[Result]:
+        """In one call, which cancelling stops at its next step. `on_event` gets each step and preview, on this loop."""
         loop = asyncio.get_running_loop()
 
         def hand_over(event: object) -> None:
             with suppress(RuntimeError):  # The loop has ended.
                 loop.call_soon_threadsafe(on_event, event)
 
-        task = self.engine.submit([request], hand_over, previews)
+        task = self.engine.submit(requests, hand_over, previews)
         try:
-            return replace((await asyncio.wrap_future(task.future))[0], stages=self.engine.stages_of(task))
+            results = await asyncio.wrap_future(task.future)
+            each = len(results) // len(requests)
+            return [replace(result, stages=self.engine.stages_of(task)) for result in results[::each]]
         except Exception as error:
-            raise self._refusal_for(error, request) from None
+            raise self.refusal_for(error, requests[0]) from None
         finally:
             self.engine.cancel(task)
 
@@ -168,7 +178,7 @@ class Service:
         """With the request's record, unless it is a preview. Here, so that the ranks can begin the next result."""
 
         def encoded() -> bytes:
-            record = {} if request is None else self.names.in_record(self.engine.record(request))
+            record = {} if request is None else self.names.in_record(result.record(*request[:3]))
             return encode(result, record, kind, quality)[0]
 
         start = time.perf_counter()
@@ -191,21 +201,25 @@ class Service:
         self._queued.discard(job)
         self._arriving.pop(job, None)
 
-    def _refusal_for(self, error: Exception, request: Request) -> Refusal:
+    def refusal_for(self, error: Exception, request: Request | None = None) -> Refusal:
+        """With a `request`, the ranks have raised it."""
         if is_out_of_memory(error):
             return Refusal(
                 500, "The ranks ran out of memory. Ask for a smaller size, or fewer frames.", "out_of_memory"
             )
-        if request.settings.scheduler != self.flags.settings.scheduler and not isinstance(
-            error, RankError | StateError
-        ):
-            message = f"The call has failed with {request.settings.scheduler}, which may not suit this model: {error}"
-            return invalid(self.names.in_text(message), "scheduler")
-        if isinstance(error, ValueError):  # As a pipeline refuses its arguments.
-            return invalid(self.names.in_text(str(error)))
-        _logger.warning("A request has failed: %s", error, exc_info=None if isinstance(error, RankError) else error)
+        setting, fault = getattr(error, "setting", None), fault_of(error)
+        text = self.names.in_text(
+            error.worded(lambda name: f"`{name}`") if isinstance(error, WrapperError) else str(error)
+        )
+        has_own_scheduler = request is not None and request.settings.scheduler != self.flags.settings.scheduler
+        if request is not None and has_own_scheduler and not isinstance(error, WrapperError):
+            message = f"The call has failed with {request.settings.scheduler}, which may not suit this model: {text}"
+            return invalid(message, "scheduler")
+        if fault == "request" and not (request and setting == "lora"):  # The LoRAs' files are the server's own.
+            return invalid(text, setting)
+        _logger.warning("A request has failed: %s", error, exc_info=None if isinstance(error, WrapperError) else error)
         code = "rank_failed" if isinstance(error, RankError | StateError) else "generation_failed"
-        return Refusal(500, self.names.in_text(f"{type(error).__name__}: {error}"), code)
+        return Refusal(500, f"{type(error).__name__}: {text}", code)
 
 
 async def first_of(news: asyncio.Future[_Value], job: asyncio.Task[Any]) -> _Value:

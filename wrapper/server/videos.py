@@ -93,7 +93,7 @@ async def _make(service: Service, request: engine.Request, video: Video, store: 
             video.update(status="in_progress", progress=100 * step.done // (step.total + 1))
 
     try:
-        result = await service.make(request, on_step)
+        (result,) = await service.make([request], on_step)
         frames, height, width = result.pixels.shape[:3]
         content, video["stages"] = await service.encode(result, request)
         store.complete(video, content, f"{width}x{height}", frames / result.fps)

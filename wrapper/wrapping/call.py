@@ -54,6 +54,8 @@ def _call_once(pipe: DiffusionPipeline, loop: type, args: tuple[Any, ...], kwarg
         for feature in features:
             contexts.enter_context(feature.around_call(pipe))
         call = inspect.signature(loop.__call__).bind(pipe, *args, **kwargs)
+        usual = setup_of(pipe).defaults.keys() & call.signature.parameters.keys() - call.arguments.keys() - {"sigmas"}
+        call.arguments.update({name: setup_of(pipe).defaults[name] for name in usual})
         call.apply_defaults()
         generation = _begin(pipe, loop, adapter.named_arguments(call), mesh)
         adapter.replace_callbacks(call, lambda callback: CallbackProxy(callback, generation))
@@ -91,12 +93,16 @@ def _begin(pipe: DiffusionPipeline, loop: type, arguments: Arguments, mesh: Mesh
     """Compare the ranks, bring the features up to date, and choose the call's guidance and listeners."""
     has_peers = mesh.cpu_group is not None
     ranks = compare_pipeline_call(pipe, arguments, mesh) if has_peers else OnAnyRank(False, set())
-    features = sorted(setup_of(pipe).features.values(), key=str)  # The ranks may have added them in other orders.
+    features = sorted(setup_of(pipe).features.values(), key=lambda feature: feature.stage)
     for feature in features:
         feature.apply(pipe)
     mesh.connect()
+    shares = mesh.best_shares
     for feature in features:
-        feature.begin_call(pipe, arguments, mesh)
+        shares = feature.plan_call(pipe, arguments, mesh, shares)
+    mesh.use_shares(shares)
+    for feature in features:
+        feature.begin_call(pipe, mesh)
     check_device(pipe, mesh)
     plans = plans_of(pipe)
     guidance = guidance_for(pipe, loop, plans, arguments, mesh, ranks.learning)

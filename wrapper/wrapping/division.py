@@ -8,6 +8,7 @@ from torch import nn
 from ..distributed.mesh import Mesh, current_mesh
 from ..errors import UnsupportedError, UsageError
 from ..plans.from_diffusers import plan_from_diffusers
+from ..plans.geometry import Demand, Geometry
 from ..plans.language import Arguments, Plan
 from ..plans.registry import registered_plan
 from ..plans.sizes import workload_of
@@ -15,12 +16,14 @@ from ..plans.validation import validate_plan
 from ..refused import REASONS
 from ..reports import note_fallback
 from ..runtime.adapter import controlnets_of, denoisers_of, required_denoisers
-from ..runtime.features import Feature, set_setup, setup_of
+from ..runtime.features import Feature, Shares, Stage, set_setup, setup_of
 from .parallel_model import ParallelModel
 from .pipeline import Pipeline, add_feature
 
 
 class _Division(Feature):
+    stage = Stage.DIVISION
+
     def __str__(self) -> str:
         return "divided tokens"
 
@@ -34,22 +37,15 @@ class _Division(Feature):
             if net not in plans:
                 note_fallback(f"There is no plan for {type(net).__name__}, so each rank computes all of it.")
 
-    def begin_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh) -> None:
-        shares, grid = mesh.best_shares, mesh.replica_grid
-        if len(set(shares)) > 1 and not mesh.stated_shares and grid.link is not None:
-            model = denoisers_of(pipe)[0]
-            workload = workload_of(model, plan_of(model, pipe), _rough_tokens(arguments, model))
-            shares = workload.best_shares(grid.ulysses.size, grid.ring.size, grid.speeds, grid.link)
-        mesh.use_shares(shares)
-
-
-def _rough_tokens(arguments: Arguments, model: nn.Module) -> int:
-    """A token is usually 16 x 16 pixels of 4 frames, and a UNet's latent has four times as many pixels."""
-    sizes = [arguments.get(name) for name in ("height", "width", "num_frames")]
-    height, width, frames = (
-        size if type(size) is int else usual for size, usual in zip(sizes, (1024, 1024, 1), strict=True)
-    )
-    return max(1, height * width // (64 if hasattr(model, "down_blocks") else 256) * (frames // 4 + 1))
+    def plan_call(self, pipe: DiffusionPipeline, arguments: Arguments, mesh: Mesh, shares: Shares) -> Shares:
+        """Unequal shares cost transfers, which a small call does not make up for."""
+        grid = mesh.replica_grid
+        if len(set(shares)) == 1 or mesh.stated_shares or grid.link is None:
+            return shares
+        model = denoisers_of(pipe)[0]
+        geometry = Geometry(model, getattr(pipe, "vae", None))
+        workload = workload_of(model, plan_of(model, pipe), Demand.of(arguments, geometry).result_tokens(geometry))
+        return workload.best_shares(grid.ulysses.size, grid.ring.size, grid.speeds, grid.link)
 
 
 def divide(pipe: Pipeline, family: tuple[type, ...] = (nn.Module,), plan: Plan | None = None) -> Pipeline:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..distributed.mesh import current_mesh
 from ..errors import UnsupportedError, UsageError
-from ..runtime.features import Feature
+from ..runtime.features import Feature, Stage
 from ..runtime.forward import Forward
 from .call import plans_of
 from .pipeline import Pipeline, add_feature, remove_feature
@@ -12,6 +12,7 @@ from .pipeline import Pipeline, add_feature, remove_feature
 
 @dataclass(frozen=True)
 class _Fp8Transfers(Feature):
+    stage = Stage.TRANSFERS
     keys: bool
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """The forward that replaces a model's own."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from ..compat import dynamo_callback, is_offloaded, tree_leaves
 from ..consistency.foreign_results import ForeignResultsCheck
 from ..consistency.proof import PlanProof
 from ..consistency.start import compare_direct_call
-from ..devices.current import own_device
+from ..devices.current import own_device, platform
 from ..distributed.mesh import ALONE, current_mesh
 from ..plans.language import Arguments
 from ..plans.paths import bind, unbind
@@ -101,9 +102,25 @@ class ParallelModel(PlannedForward):
             foreign = ForeignSites(mesh, generation.plans, generation.guidance, results.note)
             generation.listeners = [foreign, results, PlanProof(), LaneChoice()]
             mesh.connect()
+            if torch.is_grad_enabled() and self.plan is not None and _has_dropout(self.model):
+                stack.enter_context(_own_random_state(mesh.branch.ranks.rank))
         stack.enter_context(generation.running())
         self.report = generation.report
         return generation
+
+
+def _has_dropout(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Dropout) and layer.training and layer.p for layer in model.modules())
+
+
+@contextmanager
+def _own_random_state(rank: int) -> Iterator[None]:
+    """With the same seed, every rank would drop the same places of its tokens."""
+    seed = int(torch.randint(2**62, (), device="cpu")) + rank
+    with platform().forked_random_state():
+        for generator in platform().default_generators():
+            generator.manual_seed(seed)
+        yield
 
 
 @dataclass

@@ -30,9 +30,7 @@ def add_feature(pipe: Pipeline, feature: Feature) -> Pipeline:
 
 
 def remove_feature(pipe: Pipeline, kind: type[Feature]) -> Pipeline:
-    setup = setup_of(pipe)
-    others = {other: feature for other, feature in setup.features.items() if other is not kind}
-    set_setup(pipe, replace(setup, features=others))
+    set_setup(pipe, setup_of(pipe).without(lambda feature: type(feature) is kind))
     return pipe
 
 

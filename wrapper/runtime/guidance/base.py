@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...distributed.mesh import Grid, Mesh
@@ -55,7 +56,8 @@ class Guidance:
 
     def assign(self, model: nn.Module, plan: Plan, arguments: Arguments) -> Assignment:
         """It may also cut `arguments` down to this rank's."""
-        return Assignment(self.mesh.replica_grid)
+        # In training each half computes it all, so that gradients are averaged within the sequence-parallel group.
+        return Assignment(self.mesh.branch if torch.is_grad_enabled() else self.mesh.replica_grid)
 
     def note_skipped(self, run: Callable[[], None]) -> None:
         """This half has left a forward to the other. It must `run` that too, unless it makes one of its own."""

@@ -1,6 +1,5 @@
 import importlib.util
 import json
-from unittest.mock import patch
 
 import diffusers
 import pytest
@@ -11,10 +10,11 @@ import wrapper
 from harness import ranks as rank_process
 from harness.ranks import replica_size
 from harness.tensors import distance
+from tests.hub import publish
 from tests.memory.test_sharding import share_held
 from tests.parity import TOLERANCE, assert_exact, build, compare, error_of
 from tests.tiny import CASES, modular
-from wrapper.memory.stock import load_stock_pipeline
+from wrapper.loading.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.cards
 
@@ -37,17 +37,12 @@ def _load(name, folder):
 @pytest.mark.parametrize("layout", ["U1", "C2"])
 def test_a_hub_id_in_bf16_gives_what_from_pretrained_gives(ranks, layout, tmp_path):
     CASES["wan"].build().save_pretrained(tmp_path)
+    publish(tmp_path, "someone/wan")
     assert set(ranks.run(layout, _from_hub, tmp_path)) == {0}
 
 
 def _from_hub(folder):
-    index = diffusers.DiffusionPipeline.load_config(folder)
-    with (
-        patch.object(diffusers.DiffusionPipeline, "download", return_value=str(folder)) as download,
-        patch.object(diffusers.DiffusionPipeline, "load_config", return_value=index),
-    ):
-        pipe = wrapper.load_pipeline("someone/wan")
-    assert download.call_args.args == ("someone/wan",)
+    pipe = wrapper.load_pipeline("someone/wan")
     dtypes = {"default": torch.bfloat16, "vae": torch.float32}
     stock = diffusers.WanPipeline.from_pretrained(folder, torch_dtype=dtypes).to(rank_process.world.device)
     assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
@@ -134,7 +129,7 @@ def test_a_pipeline_with_no_place_for_the_second_expert_is_refused(ranks, layout
 def test_a_missing_package_is_named_before_any_weight_is_read(kind, tmp_path):
     index = {"_class_name": "Flux2Pipeline", "tokenizer": ["transformers", kind]}
     (tmp_path / "model_index.json").write_text(json.dumps(index))
-    assert "pip install torchvision" in error_of(load_stock_pipeline, str(tmp_path), torch.float32)
+    assert "pip install torchvision" in error_of(Checkpoint(str(tmp_path)).check)
 
 
 @pytest.mark.parametrize("layout", ["U2"])

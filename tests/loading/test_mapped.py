@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import diffusers
@@ -13,11 +14,11 @@ import wrapper
 from harness import ranks as rank_process
 from tests.parity import error_of, result_of
 from tests.tiny import CASES
+from wrapper.loading.checkpoint import Checkpoint
+from wrapper.loading.pipelines import load_on_host
 from wrapper.memory import shared
-from wrapper.memory.activations import Demand
-from wrapper.memory.fitting import Form, load_on_host
-from wrapper.memory.stock import load_stock_pipeline
 from wrapper.memory.tensors import plain_parts
+from wrapper.plans.geometry import Demand
 from wrapper.runtime.adapter import models_of
 
 
@@ -30,14 +31,16 @@ def backing_of(tensors):
 
 
 def _on_host(folder, dtype, **form):
-    return load_on_host(str(folder), Form(dtype, **form), {}, torch.inf, Demand())
+    return load_on_host(Checkpoint(str(folder), dtype, **form), {}, torch.inf, Demand())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["flux-controlnet", "qwen", "wan-two-experts", "zimage", "sdxl"])
 def test_every_weight_and_buffer_is_what_from_pretrained_gives(name, dtype, tmp_path):
     CASES[name].build().save_pretrained(tmp_path, max_shard_size="50KB")
-    ours, theirs = models_of(_on_host(tmp_path, dtype)), models_of(load_stock_pipeline(str(tmp_path), dtype))
+    dtypes = {"default": dtype, "vae": torch.float32 if "wan" in name else dtype}
+    ours = models_of(_on_host(tmp_path, dtype))
+    theirs = models_of(diffusers.DiffusionPipeline.from_pretrained(tmp_path, torch_dtype=dtypes))
     assert ours.keys() == theirs.keys()
     for own, stock in ((ours[key], theirs[key]) for key in ours):
         tensors = [dict(model.named_parameters()) | dict(model.named_buffers()) for model in (own, stock)]
@@ -82,12 +85,13 @@ def test_a_rank_that_is_killed_while_it_casts_leaves_its_weight_to_the_others(ra
 
 
 def _killed_while_casting():
+    @contextmanager
     def make(name):
         if rank_process.world.rank == 0 and name == "2":
             torch.distributed.barrier()
             torch.distributed.barrier()
             rank_process.die()
-        return torch.full((3,), float(name))
+        yield torch.full((3,), float(name))
 
     if rank_process.world.rank == 1:
         torch.distributed.barrier()

@@ -1,0 +1,1 @@
+"""From files to a pipeline on the host: a checkpoint in any form, and LoRAs."""
