@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The release that the tests have been run with. Installing the package itself never asks for one.
 TORCH ?= torch==2.13.0
 FLOOR := torch==2.9.0 diffusers==0.39.0 xfuser==0.7.0
-FLOOR_TESTS := TestFlux or TestQwen or TestWan or TestZImage or test_each_cache or test_loading or test_faults or dtype_reaches \
+FLOOR_TESTS := TestFlux or TestQwen or TestWan or TestZImage or test_each_cache or test_folders or test_forms or test_faults or dtype_reaches \
 	or test_lanes or (test_compile and not qwen21) or (test_placement and not torchaos) or test_foreign_code \
 	or test_features_change
 QUICK_TESTS := (guidance_on_and_off_with and (U3 or U2xR2 or C2xU2)) or random_shapes or test_traffic or test_schedule \
@@ -19,7 +19,7 @@ export DIFFUSERS_VERBOSITY ?= error
 export TRANSFORMERS_VERBOSITY ?= error
 export LOG_LEVEL ?= error
 
-.PHONY: demo quick test test-exhaustive test-floor soak lint bench gpu-check browser
+.PHONY: demo quick test test-newest test-exhaustive test-floor soak lint bench gpu-check browser
 
 demo: .venv/dev
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/python -m harness.torchrun --nproc_per_node=2 -m examples.demo results/demo
@@ -41,6 +41,12 @@ test-exhaustive: .venv/dev
 
 soak: .venv/dev
 	$(BIN)/pytest -q --exhaustive -k soak
+
+# The newest releases, in an environment of their own. When they pass, move the pins in constraints.txt up to them.
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --upgrade --upgrade-strategy eager torch -e ".[cpu,dev,serve]"
+	.venv-newest/bin/pytest -q
 
 # The oldest releases that are supported, in an environment of their own.
 test-floor:
@@ -76,10 +82,10 @@ gpu-check:
 browser:
 	-command -v chromium >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null
 
-.venv/dev: setup.cfg
+.venv/dev: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install -q "$(TORCH)"
-	$(BIN)/pip install -q -e ".[cpu,dev,serve]"
+	$(BIN)/pip install -q -c constraints.txt -e ".[cpu,dev,serve]"
 	touch $@
 
 .venv/bench: .venv/dev

@@ -16,6 +16,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -164,6 +165,7 @@ def _become(request, received, ready):
     os.chdir(request.folder)
     os.environ.clear()
     os.environ.update(request.variables)
+    tempfile.tempdir = None  # It has been read from the variables.
     if os.environ.get("PYTHONWARNINGS") == "ignore":
         warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.default_int_handler)

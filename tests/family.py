@@ -11,7 +11,7 @@ import wrapper
 from harness import ranks as rank_process
 from harness.ranks import once, replica_size
 from harness.tensors import distance
-from tests.layouts import LAYOUTS
+from tests.layouts import LAYOUTS, some_of
 from tests.parity import (
     TOLERANCE,
     assert_exact,
@@ -39,11 +39,16 @@ class FamilyTests:
     unguided: dict  # the arguments that turn guidance off
     batch: dict  # those for several prompts of different lengths, with two results each
     slack = 1.25  # the most that a rank's work may be, over an equal share
+    usual_layouts = ("U3", "U2xR2", "C2xU2")  # The others run only with --exhaustive.
+
+    def pytest_generate_tests(self, metafunc):
+        """For a test that names no layouts."""
+        if "layout" in metafunc.fixturenames and not list(metafunc.definition.iter_markers("parametrize")):
+            metafunc.parametrize("layout", some_of(LAYOUTS, *self.usual_layouts))
 
     def parity(self, ranks, layout, calls, **settings):
         return ranks.run(layout, parity, self.name, calls, parallelize_transformer(self.name), **settings)
 
-    @pytest.mark.parametrize("layout", LAYOUTS)
     def test_guidance_on_and_off_with_a_new_size_each_call(self, ranks, layout):
         calls = [{}, {**self.unguided, "grid": (5, 5)}, {"grid": (4, 4), "output_type": "pt"}]
         other = next(exchange for exchange in SCHEDULES if exchange != ranks.exchange)
@@ -57,13 +62,12 @@ class FamilyTests:
         assert_exact(self.parity(ranks, layout, calls, exchanges=SCHEDULES), layout, self.slack)
         assert_exact(self.parity(ranks, layout, calls[1:], exchanges=["lanes"]))
 
-    @pytest.mark.parametrize("layout", LAYOUTS)
     def test_batch_of_padded_prompts(self, ranks, layout):
         assert_exact(
             self.parity(ranks, layout, [self.batch, {**self.batch, **self.unguided}], heads=3), layout, self.slack
         )
 
-    @pytest.mark.parametrize("layout", ["U3", "R3", "U4", "U2xR2", "C2xR2"])
+    @pytest.mark.parametrize("layout", some_of(["U3", "R3", "U4", "U2xR2", "C2xR2"], "R3", "U4", "C2xR2"))
     def test_fewer_tokens_and_heads_than_ranks(self, ranks, layout):
         calls = [
             {"grid": (1, 1), "max_sequence_length": 1},

@@ -26,3 +26,9 @@ with untraced(), sparing_the_collector():  # Collections would also copy every p
 with sparing_the_collector():
     for name in ("families", "cli.main", "cli.generate", "pool.worker", "client.pool", "client.calls"):
         importlib.import_module(f"wrapper.{name}")
+
+
+if torch.cuda.is_available():  # A simulated card needs no time to warm up, and has no cache to outgrow.
+    vars(importlib.import_module("wrapper.distributed.measuring")).update(
+        _SECONDS_TO_COMPARE=0.001, _LARGEST_BYTES=1 << 20, _COPIED_BYTES=2 << 20
+    )

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from wrapper.aliases import MODELS
+from wrapper.aliases import MODELS, RECIPES
 from wrapper.cli.flags import build_parser
 
 PAGE = Path(__file__).parents[1] / "docs/flags.md"
@@ -26,12 +26,16 @@ def text():
     for group in build_parser()._action_groups[2:]:
         title = group.title[0].upper() + group.title[1:]
         lines += [f"## {title}", "", "| Flag | Meaning |", "| --- | --- |", *_flag_rows(group), ""]
-    lines += ["## Aliases", "", "These are xDiT's names, with xDiT's defaults.", ""]
-    lines += ["| `--model` | Hub id | Defaults |", "| --- | --- | --- |"]
-    for alias, (hub_id, defaults) in MODELS.items():
-        values = ", ".join(f"{name} {value!r}" for name, value in defaults.items() if value is not None)
-        lines.append(f"| `{alias}` | {hub_id} | {values} |")
-    return "\n".join(lines) + "\n"
+    for title, origin, names in (
+        ("Aliases", "These are xDiT's names, with xDiT's defaults.", MODELS),
+        ("Recipes", "These take few steps, with their publishers' settings.", RECIPES),
+    ):
+        lines += [f"## {title}", "", origin, "", "| `--model` | Hub id | Defaults |", "| --- | --- | --- |"]
+        for alias, (hub_id, defaults) in names.items():
+            values = ", ".join(f"{name} {value!r}" for name, value in defaults.items() if value is not None)
+            lines.append(f"| `{alias}` | {hub_id} | {values} |")
+        lines.append("")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

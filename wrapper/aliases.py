@@ -55,7 +55,6 @@ _SCHNELL_CARD = {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_
 # By hub id: the model card's settings, where the pipeline's own defaults would give a poor result.
 CARDS: dict[str, dict[str, Any]] = {
     "black-forest-labs/FLUX.1-dev": {"guidance_scale": 3.5},  # Its img2img and inpainting pipelines have 7.
-    "black-forest-labs/FLUX.1-schnell": _SCHNELL_CARD,
     "black-forest-labs/FLUX.1-Kontext-dev": {"guidance_scale": 2.5},
     "black-forest-labs/FLUX.2-klein-9B": _KLEIN_CARD,
     "black-forest-labs/FLUX.2-klein-4B": _KLEIN_CARD,

@@ -233,7 +233,7 @@ def test_a_video_has_its_sound(ranks, saved, form, tmp_path):
     [
         ("flux", "--negative_prompt dull", "dit-wrapper: The negative prompt would not be read"),
         ("flux", "--height 40", "Note: This model's sizes are multiples of 16"),
-        ("flux", "--transformer_2 README.md", "This model has no second expert"),
+        ("flux", "--transformer_2 README.md", "This model has no `transformer_2`"),
         ("flux", "--lora transformer_2:README.md", "This model has no `transformer_2`"),
         ("flux", "--input_images docs/speed.png docs/shapes.png", "takes one picture for each result, and was given 2"),
         ("qwen", "", "Note: This pipeline runs unguided without a --negative_prompt"),

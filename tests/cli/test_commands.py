@@ -275,7 +275,7 @@ def test_a_limit_gives_the_placement_that_plan_shows_and_the_same_result(ranks, 
         r"all weights are on the card \(peak about (.*) MB", command("plan", *words, "--memory_limit=1GB")[1]
     )
     words += ["--memory_limit", f"{0.97 * float(free[1]):.3f}MB"]
-    planned = re.search(r"Placement within .*?: (.*)\nHost: at most \d.*\nTime: \d", command("plan", *words)[1])[1]
+    planned = re.search(r"Placement within .*?: (.*)\nTime: \d.*\nPace: \d", command("plan", *words)[1])[1]
     results, screens = generate(ranks, 2, tmp_path / "limited", *words)
     assert f"Placement: {planned}\n" in screens[0] and "Placement" not in screens[1]
     assert_same(results, generate(ranks, 1, tmp_path / "free", *words[:-4])[0])

@@ -57,7 +57,7 @@ def test_cache_dits_names():
         ("--lora styles/mistyped.safetensors", "The LoRA styles/mistyped.safetensors is no file"),
         ("--lora someone/mistyped", "no model of that name can be reached"),
         ('--pipeline_arguments {"output_type":"pt"}', "The command sets `output_type` itself"),
-        ("--transformer nowhere.gguf", "--transformer needs a file"),
+        ("--transformer nowhere.gguf", "--transformer nowhere.gguf is no file"),
         ("--input_images docs --input mask_image=docs", "Only one input can be a folder"),
         ("--guidance_scale nan", "--guidance_scale: must be at least 0"),
         ("--ring_degree 3 --nproc_per_node 4", "multiply to 3"),

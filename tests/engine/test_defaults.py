@@ -106,7 +106,7 @@ def test_a_pipeline_that_would_drop_a_model_is_refused(saved):
 
 def test_a_hub_id_stays_at_the_commit_that_it_first_named(saved, tmp_path):
     name = publish(saved("flux")[1], "someone/moving")
-    assert resolved("--model", name)[0].revision == "a" * 40
+    assert resolved("--model", name)[0].commits[name] == "a" * 40
     (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": "NoPipeline"}))
     publish(tmp_path, name, "b" * 40)
     assert resolved("--model", name)[1].pipeline_class.__name__ == "FluxPipeline"

@@ -10,6 +10,7 @@ from tests.tiny.parts import WIDTH, picture
 
 class TestFlux(FamilyTests):
     name = "flux"
+    usual_layouts = LAYOUTS
     unguided = {"true_cfg_scale": 1.0}
     batch = {"prompt": ["a cat", "ox"], "negative_prompt": ["", "dull"], "num_images_per_prompt": 2}
 

@@ -12,12 +12,13 @@ from safetensors.torch import load_file, save_file
 
 import wrapper
 from harness import ranks as rank_process
+from tests.memory import placed
 from tests.parity import error_of, result_of
 from tests.tiny import CASES
 from wrapper.loading.checkpoint import Checkpoint
 from wrapper.loading.pipelines import load_on_host
 from wrapper.memory import shared
-from wrapper.memory.tensors import plain_parts
+from wrapper.memory.tensors import checksum, plain_parts
 from wrapper.plans.geometry import Demand
 from wrapper.runtime.adapter import models_of
 
@@ -124,3 +125,26 @@ def _written_over(folder):
     save_file({name: 2 * weight for name, weight in load_file(file).items()}, folder / "other", {"format": "pt"})
     file.write_bytes((folder / "other").read_bytes())
     return error_of(result_of, "flux", pipe, height=32)
+
+
+@pytest.mark.cards
+@pytest.mark.parametrize("layout", ["U2"])
+def test_a_call_during_which_a_file_is_written_over_raises(ranks, layout, tmp_path):
+    placed.build("flux").save_pretrained(tmp_path)
+    assert all("has been written over" in text for text in ranks.run(layout, _written_over_in_a_call, tmp_path))
+
+
+@placed.only_weights_count()
+def _written_over_in_a_call(folder):
+    def write_over(pipe, step, timestep, tensors):
+        with (folder / "transformer/diffusion_pytorch_model.safetensors").open("r+b") as file:
+            file.seek(-1000, os.SEEK_END), file.write(bytes(1000))
+        return tensors
+
+    return error_of(result_of, "flux", placed.load("flux", folder, "streamed"), callback_on_step_end=write_over)
+
+
+def test_the_checksum_sees_two_rows_change_places():
+    weight = torch.randn(64, 1021, generator=torch.Generator().manual_seed(0))
+    for rows in ([1, 0, *range(2, 64)], [2, 1, 0, *range(3, 64)]):
+        assert checksum(weight[rows]) != checksum(weight) == checksum(weight.clone())

@@ -3,16 +3,16 @@
 import copy
 import itertools
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import diffusers
 import pytest
 import torch
+from torch.nn.functional import linear
 
 import wrapper
 from harness import ranks as rank_process
-from harness.tensors import distance
+from harness.tensors import distance, noise
 from tests.layouts import some_of
 from tests.memory import placed
 from tests.memory.placed import KINDS, build, kind_of, only_weights_count
@@ -20,6 +20,7 @@ from tests.parity import TOLERANCE, call, error_of, outcome, result_of
 from tests.runtime.test_changes import _lora_weights
 from wrapper.distributed.mesh import current_mesh
 from wrapper.loading.component import Component
+from wrapper.loading.quantising import quantised
 from wrapper.memory import activations
 from wrapper.memory.blocks import is_on_card, size_in, slots_of
 from wrapper.memory.choice import RESERVE, least_peak
@@ -148,8 +149,22 @@ def _compiled(folder):
     return errors, counts
 
 
-@pytest.mark.parametrize("layout", ["U2"])
-@pytest.mark.parametrize("quantize", ["int8", "fp8", "w8a8_int8", "w8a8_fp8"])
+@pytest.mark.parametrize("kind", ["w8a8_int8", "w8a8_fp8"])
+def test_with_8_bit_activations_a_token_does_not_depend_on_the_others(kind):
+    weight, tokens = quantised(noise(32, 32), kind), noise(6, 32, seed=1) * torch.arange(6)[:, None]
+    whole, parts = linear(tokens, weight), [linear(part, weight) for part in tokens.split(2)]
+    assert whole.equal(torch.cat(parts)) and 1e-3 < distance(whole, linear(tokens, noise(32, 32))) < 0.1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("layout", ["U1"])
+def test_a_card_with_no_fp8_products_is_told_so(ranks, layout, folders):
+    options = {"memory_limit": "auto", "quantize": "w8a8_fp8"}
+    assert "Take fp8 or" in ranks.run(layout, error_of, wrapper.load_pipeline, folders("flux"), **options)[0]
+
+
+# With 8-bit activations, the rounding of another division can move a number to the next level.
+@pytest.mark.parametrize(("layout", "quantize"), [("U2", "int8"), ("U2", "fp8"), ("U1", "w8a8_int8")])
 def test_quantised_weights_are_torchaos_and_stream(ranks, layout, quantize, folders):
     for errors, effect in ranks.run(layout, _quantised, folders("flux"), quantize):
         assert max(errors) < TOLERANCE < effect < 0.1
@@ -163,7 +178,6 @@ def _quantised(folder, kind):
         "int8": quantization.Int8WeightOnlyConfig,
         "fp8": quantization.Float8WeightOnlyConfig,
         "w8a8_int8": quantization.Int8DynamicActivationInt8WeightConfig,
-        "w8a8_fp8": partial(quantization.Float8DynamicActivationFloat8WeightConfig, granularity=quantization.PerRow()),
     }[kind]
     stock, pipe = build("flux"), placed.load("flux", folder, "resident", quantize=kind)
     for blocks in (stock.transformer.transformer_blocks, stock.transformer.single_transformer_blocks):

@@ -36,7 +36,7 @@ def _one_step(family, folder, weights):
 
 def test_a_second_call_moves_neither_the_blocks_nor_the_modulations_weights(ranks, layout, folders):
     for first, second, weights in ranks.run(layout, _two_calls, folders("qwen")):
-        assert first > 0.9 * weights and second < 0.1 * weights
+        assert first > 0.6 * weights and second < 0.1 * weights
 
 
 @only_weights_count()

@@ -236,5 +236,5 @@ def _allegro_with_two_tokens():
     forward, (tables, places) = FORWARDS["allegro"], FORWARDS["allegro"].arguments["image_rotary_emb"]
     own = {"hidden_states": noise(2, 4, 1, 2, 4), "image_rotary_emb": (tables, [axis[:, :2] for axis in places])}
     own |= {"encoder_hidden_states": noise(2, 7, 16), "timestep": noise(2)}
-    models = wrapper.parallelize(forward.build()), forward.build()
+    models = wrapper.parallelize_model(forward.build()), forward.build()
     return distance(*(model.to(rank_process.world.device)(**on_device(own))[0] for model in models))

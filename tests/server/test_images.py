@@ -79,7 +79,7 @@ def test_what_open_webui_and_librechat_send(server):
     pictures = [decoded(reply["data"][0]["b64_json"]) for reply in replies]
     assert [(item.format, item.size) for item in pictures] == [("PNG", (64, 32)), ("JPEG", (48, 80))]
     edit = server.client.images.edit(
-        image=[as_file(picture(80, 48))], prompt="a", quality="auto", size="auto", model="x"
+        image=[as_file(picture(80, 48))], prompt="a", quality="auto", size="auto", model="gpt-image-1"
     )
     assert decoded(edit.data[0].b64_json).size == (48, 80)
 

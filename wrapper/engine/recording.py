@@ -1,13 +1,14 @@
 """The flags and contents that decide a result, gathered for its record."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 from ..aliases import xdits_defaults
 from ..degrees import Degrees
-from ..hub import is_file, is_hub_file, split_expert
+from ..hub import split_expert
 from ..inputs.contents import content_of
 from ..results.records import FORMAT, NAMING_WEIGHTS, Recipe, given, listed, texts_by_name, versions
 from .calls import PipelineCall, with_defaults, with_size
@@ -26,7 +27,8 @@ def recipe_of(
         flags.pop("truncate_prompts", None)
     contents = {source: contents_of(source) for name in NAMING_WEIGHTS for source in listed(flags.get(name, ()))}
     files = {file: digest_of(file) for files in call.settings.inputs.values() for file in files}
-    files |= {lora: contents[lora] for lora in call.settings.lora if is_file(lora) and not is_hub_file(lora)}
+    plain = (lora for lora in call.settings.lora if split_expert(lora)[0] is None and lora not in call.commits)
+    files |= {lora: contents[lora] for lora in plain if not os.path.isdir(lora)}  # It may have been deleted since.
     return Recipe(flags, files, contents, call.negative_prompt)
 
 

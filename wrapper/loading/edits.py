@@ -53,7 +53,7 @@ class Layout:
     """A model's linear layers and its vectors, from before diffusers has loaded a LoRA into it."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._config = model, {name: getattr(model.config, name) for name in model.config}
+        self._model, self._config = model, dict(vars(model.config))  # diffusers changes these, and not its items.
         self._layers = {plain_name(name): item for name, item in model.named_modules() if type(item) is nn.Linear}
         self._vectors = {
             plain_name(name): weight.detach().clone()

@@ -1,6 +1,7 @@
 """Switching a pipeline among LoRAs. Each is applied in full or refused, and whatever it changes leaves with it."""
 
 import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -162,7 +163,9 @@ class Loras:
         convert = self._pipe.lora_state_dict
         factors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".dora_scale")}
         place = {"load_into_transformer_2": True} if expert == EXPERTS[1] else {}
-        with attached([(vars(self._pipe), "lora_state_dict", converted)]):
+        # `origins` follows only this thread, and transformers would load in others.
+        in_this_thread: Any = os.environ, "HF_DEACTIVATE_ASYNC_LOAD", "1"
+        with attached([(vars(self._pipe), "lora_state_dict", converted), in_this_thread]):
             self._pipe.load_lora_weights(factors, adapter_name=adapter, **place)
 
     def _check_factors_are_whole(self, adapter: str, origins: Origins, file: LoraFile) -> None:

@@ -36,7 +36,10 @@ def quantised(weight: Tensor, kind: Quantisation) -> Tensor:
             "int8": quantization.Int8WeightOnlyConfig,
             "w8a8_int8": quantization.Int8DynamicActivationInt8WeightConfig,
         }[kind](set_inductor_config=False)
-    quantization.quantize_(layer, config)
+    try:
+        quantization.quantize_(layer, config)
+    except AssertionError as error:  # It asks for a newer card.
+        raise UsageError(f"torchao refuses {kind}: {error}. Take fp8 or w8a8_int8.", setting="quantize") from None
     if kind.startswith("w8a8"):
         return layer.weight
     # torchao would widen these through fp32 in every call.

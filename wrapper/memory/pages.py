@@ -4,6 +4,7 @@ import bisect
 import ctypes
 import mmap
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from torch import Tensor
 
 # Of a page's entry in /proc/self/pagemap, from bit 61 on.
 _FROM_A_FILE, _SWAPPED, _PRESENT = 1, 2, 4
+# A line of /proc/self/maps, with its start, end, offset, inode and path.
+_PRIVATE_MAPPING = re.compile(rb"^(\w+)-(\w+) ...p (\w+) \S+ ([1-9]\d*) *(.*)", re.MULTILINE)
 _libc = ctypes.CDLL(None)
 
 
@@ -29,12 +32,7 @@ class Mappings:
     """This process's private mappings of files, as they are now."""
 
     def __init__(self) -> None:
-        self._ranges: list[tuple[int, int, int, str, int]] = []
-        for line in Path("/proc/self/maps").read_bytes().splitlines():
-            addresses, access, offset, _, inode, *path = map(os.fsdecode, line.split(maxsplit=5))
-            if inode != "0" and access.endswith("p"):
-                start, end = (int(address, 16) for address in addresses.split("-"))
-                self._ranges.append((start, end, int(offset, 16), "".join(path), int(inode)))
+        self._ranges = _PRIVATE_MAPPING.findall(Path("/proc/self/maps").read_bytes())
 
     def origins_of(self, tensors: Sequence[Tensor]) -> list[Origin | None]:
         """None for one that is not mapped, or that this process has written to since."""
@@ -49,15 +47,15 @@ class Mappings:
 
     def _origin_of(self, tensor: Tensor, pagemap: int) -> Origin | None:
         address, size = tensor.data_ptr(), tensor.nbytes
-        index = bisect.bisect_right(self._ranges, address, key=lambda each: each[0]) - 1
-        if index < 0 or not size or not tensor.is_contiguous() or address + size > self._ranges[index][1]:
+        index = bisect.bisect_right(self._ranges, address, key=lambda each: int(each[0], 16)) - 1
+        if index < 0 or not size or not tensor.is_contiguous() or address + size > int(self._ranges[index][1], 16):
             return None
         first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
         flags = np.frombuffer(os.pread(pagemap, 8 * (last - first + 1), 8 * first), np.uint64) >> np.uint64(61)
         if ((flags == _PRESENT) | (flags == _SWAPPED)).any():  # A page that was written to is no longer the file's.
             return None
-        start, _, offset, path, inode = self._ranges[index]
-        return Origin(path, inode, offset + address - start, size)
+        start, _, offset, inode, path = self._ranges[index]
+        return Origin(os.fsdecode(path), int(inode), int(offset, 16) + address - int(start, 16), size)
 
 
 def drop_pages(tensor: Tensor) -> None:
