@@ -9,6 +9,7 @@ import diffusers
 import torch
 import transformers
 
+import wrapper.families  # noqa: F401 (registers the plans)
 from benchmarks import saved
 from wrapper.costs import CARDS
 from wrapper.engine.layouts import Layouts, with_quantising
@@ -88,6 +89,7 @@ _PICTURE, _VIDEO = Demand(1024, 1024, text=512), Demand(480, 832, 81, text=512)
 # The components, the call, whether it is guided, any quantising, and how many results wait.
 MODELS = {
     "FLUX.1-dev": (_FLUX, _PICTURE, False, None),
+    "FLUX.1-dev, `--quantize fp8`": (_FLUX, _PICTURE, False, "fp8"),
     "FLUX.2-dev": (_FLUX2, _PICTURE, False, None),
     "FLUX.2-dev, eight seeds": (_FLUX2, _PICTURE, False, None, 8),
     "FLUX.2 Klein 9B": (
@@ -140,6 +142,7 @@ def _empty(name, class_name, config, quantize):
 
 def layouts_for(components, demand, is_guided, quantize, results=1):
     models = {name: _empty(name, *component, quantize) for name, component in components.items()}
+    models["vae"].use_slicing = True  # as the engine has it
     denoiser = (geometry := geometry_of(models)).denoiser
     workload = workload_of(denoiser, plan_of(denoiser), demand.result_tokens(geometry))
     workload = with_quantising(replace(workload, guided=is_guided, prompts=results), denoiser)

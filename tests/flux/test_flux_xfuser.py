@@ -4,6 +4,7 @@ import torch
 import wrapper
 from harness.tensors import noise
 from tests.family import FamilyTests
+from tests.layouts import LAYOUTS
 from tests.parity import assert_exact, build, call, outcome, parity
 from tests.tiny.parts import WIDTH, picture
 

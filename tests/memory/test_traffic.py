@@ -114,3 +114,19 @@ def _unforeseen(folder):
     compare(lambda pipe: pipe.disable_lora())
     compare(_with_a_hook)
     return errors, was_ahead
+
+
+def test_the_second_expert_begins_to_arrive_while_the_first_runs(ranks, layout, folders):
+    for early, error in ranks.run(layout, _before_the_switch, folders("wan-two-experts")):
+        assert early[0] and not early[-1] and error < TOLERANCE
+
+
+@only_weights_count()
+def _before_the_switch(folder):
+    def look(pipe, step, timestep, tensors):
+        seen.append([next(block.parameters()).is_cuda for block in pipe.transformer_2.blocks])
+        return tensors
+
+    name, seen = "wan-two-experts", []
+    result = result_of(name, placed.load(name, folder, "in turn"), callback_on_step_end=look)
+    return seen[0], distance(result, result_of(name, placed.build(name)))

@@ -197,6 +197,9 @@ def checkpoint_of(config: EngineConfig, commits: Commits, pipeline_class: type |
 
 
 def switch_on_vae(vae: Any, config: EngineConfig) -> None:
+    """A batch is decoded one result at a time, so that the VAE evicts no more blocks than it does for one."""
+    if config.places_itself and config.loader is None and hasattr(vae, "use_slicing"):
+        vae.use_slicing = True
     for name in ("enable_tiling", "enable_slicing"):
         if vae is not None and getattr(config, name):
             getattr(vae, name)()

@@ -38,6 +38,7 @@ class _Offloaded:
     spare: int  # bytes that other models may keep there meanwhile
     modulation: ModulationTable | None
     on_card: dict[nn.Module, int] = field(default_factory=dict)  # its blocks that are there now, with their sizes
+    following: "_Offloaded | None" = None  # the expert that takes over from it
     is_settled: bool = False  # whether nobody can have changed the model since it was last given its weights
 
     def __post_init__(self) -> None:
@@ -91,6 +92,10 @@ class Card:
                 continue
             kept = [parts.blocks[index] for index in sorted(indices)]
             self._take_in(_Offloaded(parts, kept, placement.spare[name], self._tables.get(parts.model)))
+        experts = {model.parts.model: model for model in self._models if model.parts.role == "expert"}
+        in_order = [experts[models[name].model] for name in sorted(models) if models[name].model in experts]
+        for expert, following in itertools.pairwise(in_order):
+            expert.following = following
         self._streamer.locked.keep_only([block for model in self._models for block in model.streamed])
         for parts in models.values():
             to_card(slots_of(parts.model) if is_resident else parts.fixed_slots(), self.device)
@@ -125,6 +130,7 @@ class Card:
         with self._lock:
             try:
                 self._bring(model, model.kept, model.spare)
+                self._prefetch_next_expert(model)
                 with attached(self._hooks(model, arguments)):
                     yield
             finally:
@@ -235,6 +241,19 @@ class Card:
         if not model.parts.denoises:
             self._finish_uploads()
         self._running, model.is_settled = model, is_in_call
+
+    def _prefetch_next_expert(self, model: _Offloaded) -> None:
+        """As many of its first blocks as there is room for."""
+        if (following := model.following) is None:
+            return
+        others = [other for other in self._models if other is not model and other.parts.denoises]
+        room = model.spare - sum(sum(other.on_card.values()) for other in others)
+        for block in following.kept:
+            if block not in following.on_card:
+                if (size := size_in(slots_of(block, following.without))) > room:
+                    return
+                self._uploader.start(block, slots_of(block, following.without))
+                following.on_card[block], room = size, room - size
 
     def _refresh(self, model: _Offloaded) -> None:
         """What follows from a denoiser's weights, which may have changed."""

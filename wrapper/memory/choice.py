@@ -205,8 +205,10 @@ def _in_stages(kind: Kind, is_ahead: bool, models: Mapping[str, ModelSize], mach
     held = {name: sum(model.blocks[index] for index in kept[name]) for name, model in denoisers.items()}
     streamed = weights - _in_one_step(denoisers, held)
     on_card = _in_one_step(denoisers, held)
-    spare = {name: on_card - held[name] for name in denoisers}
-    peak, displaced = fixed + working + on_card, 0
+    # In what room is left, the next expert's first blocks arrive while this one still runs.
+    early = int(max(0, min(room - fixed - working - on_card, sum(held.values()) - on_card)))
+    spare = {name: on_card + early - held[name] for name in denoisers}
+    peak, displaced = fixed + working + on_card + early, 0
     for name, model in models.items():
         if not model.denoises:
             is_streamed = model.role == "encoder" and bool(model.blocks)
@@ -231,7 +233,7 @@ def _in_stages(kind: Kind, is_ahead: bool, models: Mapping[str, ModelSize], mach
         step_bytes=int(travelling),
         step_seconds=travelling / (machine.link_bandwidth if kind == "shards" else machine.host_bandwidth),
         stage_bytes={name: sum(model.blocks) for name, model in models.items() if not model.denoises},
-        returning_bytes=sum(experts) if len(experts) > 1 else displaced,
+        returning_bytes=sum(experts) - early if len(experts) > 1 else displaced,
         modulation_bytes=sum(modulation),
     )
 
