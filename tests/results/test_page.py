@@ -29,8 +29,9 @@ def opened(browser):
     """It fails a test in which a script raises, or anything is asked of the network."""
     context, problems = browser.new_context(permissions=["clipboard-read", "clipboard-write"], offline=True), []
 
-    def open_page(folder):
+    def open_page(folder, width=1280):
         page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 720})
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
         page.goto(write_page(Folder(folder)).as_uri())
@@ -60,13 +61,13 @@ def test_grouping_captions_the_large_view_and_copying_by_keyboard(opened, tmp_pa
     page = opened(tmp_path)
     assert tmp_path.name in page.title() and page.locator("h2").all_text_contents() == [HOSTILE, "fox", "old"]
     captions = [
-        "seed 5",
-        *(f"seed {seed}, guidance_scale {scale}" for seed, scale in ((9, 4), (10, 4), (1, 2))),
-        "seed 1",
+        "x, seed 5",
+        *(f"{name}, seed {seed}, guidance_scale {scale}" for name, seed, scale in ("b94", ("a", 10, 4), "y12")),
+        "z, seed 1",
     ]
     assert page.locator("figcaption span").all_text_contents() == captions
     assert page.locator("h2").first.bounding_box()["height"] < 80 and page.evaluate("window.hacked") is None
-    assert page.get_by_alt_text("old (seed 1)").count() == 1
+    assert page.get_by_alt_text("old (z, seed 1)").count() == 1
 
     for key in ("Tab", "Tab", "Tab", "Enter"):  # The filter, the first picture, and its button.
         page.keyboard.press(key)
@@ -75,7 +76,7 @@ def test_grouping_captions_the_large_view_and_copying_by_keyboard(opened, tmp_pa
 
     page.locator("main img").nth(1).click()
     page.keyboard.press("ArrowRight")
-    expect(page.locator("#details")).to_contain_text("seed 10")
+    expect(page.locator("#details")).to_contain_text("seed: 10")
     assert page.locator("#prompt").text_content() == "fox" and page.locator("#large img").bounding_box()["width"] > 500
     page.keyboard.press("Escape")
     expect(page.locator("figure a").nth(2)).to_be_focused()
@@ -117,3 +118,88 @@ def test_a_long_page_stays_put(opened, tmp_path):
     page.go_back()
     page.wait_for_function("scrollY === 30000")
     assert page.evaluate(place) == [30000, height]
+
+
+WIDTHS = pytest.mark.parametrize("width", [1280, 390], ids=["a desktop", "a phone"])
+
+
+def grid(folder, prompts=3, **more):
+    results = [
+        {"prompt": f"fox {place // 4}", "seed": (1, 2, 10, 11)[place % 4], **more} for place in range(4 * prompts)
+    ]
+    return run(folder, 1, [(f"{place:06}", flags) for place, flags in enumerate(results)])
+
+
+@WIDTHS
+def test_the_filter_knows_numbers_and_typing_leaves_the_page_still(opened, width, tmp_path):
+    grid(tmp_path, 30, num_inference_steps=1, guidance_scale=2.0)
+    page = opened(tmp_path, width)
+    page.mouse.wheel(0, 2000), page.wait_for_function("scrollY === 2000")
+    box = page.get_by_role("searchbox").bounding_box()
+    page.mouse.click(box["x"] + 9, box["y"] + 9), page.keyboard.type("fox")
+    assert page.evaluate("scrollY") == 2000
+    for text, count in {"seed 1": 30, "seed 1 fox 12": 1, "scale=2": 120, "steps 2": 0, "29": 4}.items():
+        page.keyboard.press("Control+a"), page.keyboard.type(text)
+        expect(page.locator("output")).to_have_text(f"{count} of 120")
+
+
+def test_a_file_that_is_deleted_far_down_is_gone_after_a_reload(opened, tmp_path):
+    stems, page = grid(tmp_path, 60), opened(tmp_path, 390)
+    (tmp_path / f"{stems[-2]}.png").unlink()
+    page.reload()
+    expect(page.locator("output")).to_have_text("239 of 239", timeout=30_000)
+
+
+@WIDTHS
+def test_captions_show_what_differs_and_a_tall_picture_is_no_giant(opened, width, tmp_path):
+    negatives = [f"{'dull and ' * 30}{word}{' and worse' * 30}" for word in ("blurred", "grainy")]
+    run(
+        tmp_path,
+        1,
+        [(f"00000{place}", {"prompt": "a", "negative_prompt": text}) for place, text in enumerate(negatives)],
+    )
+    run(tmp_path, 2, [("tall", {"prompt": "b"})], shape=(800, 16, 3))
+    page = opened(tmp_path, width)
+    for caption, word in zip(page.locator("figcaption span").all()[1:], ("blurred", "grainy"), strict=True):
+        assert word in caption.inner_text() and caption.evaluate("own => own.scrollHeight <= own.clientHeight")
+    tall, usual = (picture.bounding_box()["height"] for picture in page.locator("main img").all()[:2])
+    assert tall < 2 * usual
+
+
+def test_a_command_has_whole_paths_though_its_run_is_forgotten(tmp_path):
+    (tmp_path / "out").mkdir(), (tmp_path / "style.safetensors").touch()
+    run(tmp_path / "out", 1, [("a", {"prompt": "a", "lora": ["style.safetensors"]})])
+    (tmp_path / "out/timings.json").unlink()
+    assert f"--lora={tmp_path}/style.safetensors" in write_page(Folder(tmp_path / "out")).read_text()
+
+
+@WIDTHS
+def test_back_and_a_click_beside_close_the_large_view_and_a_reload_keeps_it(opened, width, tmp_path):
+    run(tmp_path, 1, [(name, {"prompt": "a", "seed": seed}) for seed, name in enumerate("abc")], shape=(64, 8, 3))
+    page = opened(tmp_path, width)
+    viewer = page.locator("dialog")
+    page.locator("main img").first.click(), page.keyboard.press("ArrowRight"), page.reload()
+    expect(page.locator("#details")).to_contain_text("seed: 1")
+    page.go_back()
+    expect(viewer).to_be_hidden()
+    for place in ({"x": 5, "y": 100}, None):  # within the picture's box, and outside the dialog
+        page.locator("main img").first.click(), page.locator("#large img").click()
+        expect(viewer).to_be_visible()
+        page.locator("#large img").click(position=place) if place else page.mouse.click(2, 2)
+        expect(viewer).to_be_hidden()
+        page.wait_for_function("location.hash === ''")
+
+
+@WIDTHS
+def test_two_clips_play_side_by_side_in_step_and_one_plays_on_focus(opened, width, tmp_path):
+    run(tmp_path, 1, [(name, {"prompt": "a", "seed": seed}) for seed, name in enumerate("abc")], shape=(80, 32, 32, 3))
+    page, clips = opened(tmp_path, width), "[...document.querySelectorAll('#large video')]"
+    page.keyboard.press("Tab"), page.keyboard.press("Tab")
+    page.wait_for_function("document.querySelector('main video').currentTime > 0")
+    page.keyboard.press("Enter"), page.get_by_text("Compare").click(), page.keyboard.press("ArrowRight")
+    assert [clip.get_attribute("src")[0] for clip in page.locator("#large video").all()] == ["a", "c"]
+    left, right = (clip.bounding_box() for clip in page.locator("#large video").all())
+    assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
+    page.wait_for_function(f"{clips}.every(clip => clip.currentTime > 0)")
+    page.evaluate(f"{clips}[1].pause(); {clips}[1].currentTime = 3")
+    page.wait_for_function(f"{clips}[0].paused && {clips}[0].currentTime === 3")

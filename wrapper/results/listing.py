@@ -59,7 +59,7 @@ def read_entries(folder: Path, names: Sequence[str]) -> Listing:
             continue
         flags, unrecorded, division = dict[str, Any](), "", None
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            flags = _from_anywhere(flags_that_remake(json.loads(comment)), origin.working_directory)
+            flags = _from_anywhere(flags_that_remake(json.loads(comment)), origin.working_directory, folder)
             unrecorded = ", ".join(json.loads(comment).get("unrecorded", ()))
             division = json.loads(comment)["layout"], json.loads(comment).get("shares")
         entries.append(Entry(name, size, flags, unrecorded, division, (-origin.began_at, origin.place)))
@@ -78,13 +78,17 @@ def _origins(folder: Path) -> Iterator[tuple[str, _Origin]]:
         yield from ((stem, _Origin(began_at, place, working_directory)) for place, stem in enumerate(stems))
 
 
-def _from_anywhere(flags: dict[str, Any], working_directory: str) -> dict[str, Any]:
-    """A record has paths as they were typed, so that a picture which is shared says no more than that."""
+def _from_anywhere(flags: dict[str, Any], working_directory: str, folder: Path) -> dict[str, Any]:
+    """A record has paths as they were typed, so that a picture which is shared says no more than that.
+
+    If no run says where that was, they are looked for from here, and from the results' folder and those above it.
+    """
+    starts = [working_directory] if working_directory else [Path.cwd(), folder.resolve(), *folder.resolve().parents]
 
     def absolute(value: str, prefix: str) -> str:
         found = re.fullmatch(f"({prefix})?(.+)", value, re.DOTALL)
-        path = found and os.path.abspath(os.path.join(working_directory, found[2]))
-        return (found[1] or "") + path if found and path and os.path.exists(path) else value
+        paths = (os.path.abspath(os.path.join(start, found[2])) for start in starts if found)
+        return next(((found[1] or "") + path for path in paths if found and os.path.exists(path)), value)
 
     prefixes = dict.fromkeys(NAMING_WEIGHTS, "") | {"lora": "transformer(?:_2)?:", "input": "[^=]*="}
     changed = {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from .listing import Entry, Listing, newest_in
 from .records import NAMING_WEIGHTS, listed, words_for
 
 MOST_SHOWN = 5000
+_LONGEST_VALUE = 48  # in a caption
 _START = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="dit-wrapper">\n'
 
 
@@ -73,21 +75,43 @@ def _settings(entry: Entry) -> dict[str, str]:
 def _section(prompt: str, group: Sequence[Entry]) -> str:
     each = [_settings(entry) for entry in group]
     names = dict.fromkeys(name for settings in each for name in settings)
-    differing = [name for name in names if len({settings.get(name) for settings in each}) > 1]
-    figures = "".join(_figure(entry, prompt, own, differing) for entry, own in zip(group, each, strict=True))
+    columns = {name: [settings.get(name, "not set") for settings in each] for name in names}
+    differing = {name: _where_they_differ(values) for name, values in columns.items() if len(set(values)) > 1}
+    figures = "".join(
+        _figure(
+            entry, prompt, own, [f"{name} {values[own.get(name, 'not set')]}" for name, values in differing.items()]
+        )
+        for entry, own in zip(group, each, strict=True)
+    )
     return f'<section><h2 dir="auto">{escape(prompt)}</h2><div>\n{figures}</div></section>\n'
 
 
-def _figure(entry: Entry, prompt: str, settings: dict[str, str], differing: Sequence[str]) -> str:
+def _where_they_differ(values: Sequence[str]) -> dict[str, str]:
+    """Each value or, if it is long, its part from where it first differs from another."""
+    ordered, parts = sorted(set(values)), {}
+    for place, value in enumerate(ordered):
+        neighbours = (other for other in ordered[max(0, place - 1) : place + 2] if other != value)
+        same = max(len(os.path.commonprefix([value, other])) for other in neighbours)  # noqa: RUF071
+        start = max(0, min(same - _LONGEST_VALUE // 3, len(value) - _LONGEST_VALUE))
+        end = start + _LONGEST_VALUE
+        parts[value] = ("…" if start else "") + value[start:end] + ("…" if end < len(value) else "")
+    return parts
+
+
+def _figure(entry: Entry, prompt: str, settings: dict[str, str], differences: Sequence[str]) -> str:
     address, (width, height) = escape(quote(os.fsencode(entry.name))), entry.size
-    differences = [f"{name} {settings.get(name, 'not set')}" for name in differing]
-    caption = ", ".join([f"seed {_seed(entry)}", *differences]) if entry.flags else entry.name
+    own_name = entry.name.rpartition("-")[0]
+    names = (
+        [] if re.fullmatch(r"\d{6,7}", own_name) else [own_name]
+    )  # A row's id, or its input's, in place of a number.
+    caption = ", ".join([*names, f"seed {_seed(entry)}", *differences]) if entry.flags else entry.name
     label, size = escape(f"{prompt[:120]} ({caption[:120]})"), f'width="{width}" height="{height}"'
     if entry.name.endswith(".mp4"):  # The script gives it its file as it comes near: a browser has few players.
         shown = f'<video {size} muted loop playsinline aria-label="{label}"></video>'
     else:
         shown = f'<img src="{address}" {size} loading="lazy" alt="{label}">'
-    details = "\n".join(f"{name}: {value}" for name, value in {"file": entry.name, **settings}.items())
+    facts = {"file": entry.name, **({"seed": _seed(entry)} if entry.flags else {}), **settings}
+    details = "\n".join(f"{name}: {value}" for name, value in facts.items())
     command = f"<button>Copy command</button><code>{escape(command_for(entry.flags))}</code>" if entry.flags else ""
     return (
         f'<figure data-details="{escape(details)}"><a href="{address}">{shown}</a>'
