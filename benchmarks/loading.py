@@ -12,9 +12,9 @@ import torch
 import wrapper
 from benchmarks import measures, placement, saved
 from benchmarks.measures import peak_megabytes
+from harness import shared_files
 from harness.ranks import Ranks
 from harness.tensors import distance, noise
-from tests.loading import shared_files
 from wrapper.loading.checkpoint import Checkpoint
 
 # FLUX.1's 57 blocks, at a width of 640.

@@ -16,14 +16,14 @@ from unittest.mock import patch
 
 import diffusers
 import torch
+import transformers
 from diffusers.hooks import apply_group_offloading
 
 import wrapper
-from benchmarks import fit, measures, saved, work
+from benchmarks import fit, measures, requests, saved, work
 from harness import card
 from harness import ranks as rank_process
 from harness.tensors import distance
-from tests.tiny import CASES
 from wrapper.costs import CARDS, Hardware
 from wrapper.devices import cuda
 from wrapper.distributed.mesh import current_mesh
@@ -40,32 +40,46 @@ _SIDE, _STEPS, _WIDTH = 288, 10, 192
 
 
 def build(family, width):
-    """The text encoder has two fifths of the denoiser's weights, as the real ones do."""
-    pipe, head = CASES[family].build(), width // 2
+    """The text encoder has two fifths of the denoiser's weights, as the real ones do. The VAE is tiny."""
+    shapes, head = diffusers.FluxPipeline.from_pretrained(requests.SHAPES), width // 2
     shape = {"num_attention_heads": 2, "attention_head_dim": head, "joint_attention_dim": width, "in_channels": 16}
     shape["axes_dims_rope"] = head // 4, head // 4, head // 2
-    if family == "qwen":
-        config, name = pipe.text_encoder.config.to_dict(), "text_encoder"
-        config["text_config"] |= {"hidden_size": width, "intermediate_size": 9 * width, "num_hidden_layers": 28}
-        config["text_config"] |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), width // 8)
-        config["text_config"] |= {"layer_types": None, "initializer_range": 0.02}
-        pipe.vae = type(pipe.vae).from_config(pipe.vae.config, dim_mult=[1, 1, 1, 2])
-        shape["out_channels"] = 4
-    else:
-        config, name = pipe.text_encoder_2.config.to_dict(), "text_encoder_2"
-        config |= {"d_model": width, "d_ff": 20 * width, "num_layers": 12}
-        shape |= {"pooled_projection_dim": pipe.text_encoder.config.hidden_size, "guidance_embeds": True}
-    encoder = getattr(pipe, name)
-    setattr(pipe, name, type(encoder)(type(encoder.config).from_dict(config)).eval())
-    pipe.transformer = work.build_model(family, shape)
-    return pipe
+    words, scheduler = shapes.text_encoder_2.config.vocab_size, diffusers.FlowMatchEulerDiscreteScheduler()
+    if family == "flux":
+        shape |= {"pooled_projection_dim": shapes.text_encoder.config.hidden_size, "guidance_embeds": True}
+        text = transformers.T5Config(vocab_size=words, d_model=width, d_ff=20 * width, num_layers=12, num_heads=2)
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        parts = {
+            "text_encoder_2": transformers.T5EncoderModel(text).eval(),
+            "vae": diffusers.AutoencoderKL(**blocks, block_out_channels=(8,) * 4, norm_num_groups=2, shift_factor=0.0),
+            "transformer": work.build_model(family, shape),
+        }
+        return diffusers.FluxPipeline(**shapes.components | parts | {"scheduler": scheduler})
+    text = {"vocab_size": words, "hidden_size": width, "intermediate_size": 9 * width, "num_hidden_layers": 28}
+    text |= dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2)
+    text["rope_parameters"] = {
+        "rope_type": "default",
+        "mrope_section": [head // 8, head // 8, head // 4],
+        "rope_theta": 1e4,
+    }
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": width}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+    latents = {"z_dim": 4, "latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
+    return diffusers.QwenImagePipeline(
+        scheduler,
+        diffusers.AutoencoderKLQwenImage(base_dim=4, dim_mult=[1, 1, 1, 2], num_res_blocks=1, **latents).eval(),
+        transformers.Qwen2_5_VLForConditionalGeneration(config).eval(),
+        shapes.tokenizer_2,
+        work.build_model(family, shape | {"out_channels": 4}),
+    )
 
 
-def arguments(family, prompt, side=_SIDE, steps=_STEPS):
-    """Qwen-Image cuts the first 34 tokens off, which here are letters."""
-    own = {"negative_prompt": "dull " * 8} if family == "qwen" else {}
+def arguments(family, number, side=_SIDE, steps=_STEPS):
+    """Each number gives another prompt."""
+    own = {"negative_prompt": "black " * 16} if family == "qwen" else {}
     size = {"height": side, "width": side, "num_inference_steps": steps, "max_sequence_length": 32}
-    return {"prompt": f"{prompt:40}", **own, **size, "output_type": "pt", "generator": torch.Generator().manual_seed(0)}
+    prompt = " ".join(["red"] * number + ["blue"] * (16 - number))
+    return {"prompt": prompt, **own, **size, "output_type": "pt", "generator": torch.Generator().manual_seed(0)}
 
 
 def weights_of(pipe):
@@ -123,12 +137,12 @@ def _prepare(folder, weights):
 
 
 def _traffic(family):
-    outputs = [measures.prepared[name](**arguments(family, "a", steps=3))[0] for name in (RESIDENT, OFFLOADED)]
-    step, output = traffic_of_a_step(measures.prepared[STREAMED], arguments(family, "a", steps=3))
+    outputs = [measures.prepared[name](**arguments(family, 0, steps=3))[0] for name in (RESIDENT, OFFLOADED)]
+    step, output = traffic_of_a_step(measures.prepared[STREAMED], arguments(family, 0, steps=3))
     return step, max(distance(each, outputs[0]) for each in (output, outputs[1]))
 
 
-def _time(name, family, prompt, rate):
+def _time(name, family, number, rate):
     """The seconds of a whole request with a new prompt, and of one of its later steps."""
     from harness.card import driver
 
@@ -142,7 +156,7 @@ def _time(name, family, prompt, rate):
     with driver.changed(locked_rate=rate, pageable_rate=rate / 2), patch.object(type(pipe.scheduler), "step", step):
         torch.distributed.barrier()
         start = time.perf_counter()
-        pipe(**arguments(family, prompt, steps=steps))
+        pipe(**arguments(family, number, steps=steps))
         return time.perf_counter() - start, statistics.mean(late - early for early, late in itertools.pairwise(ends))
 
 
@@ -150,7 +164,7 @@ def _projected(family, folder, rate, resident_step):
     """The cards' speed is the one that gives the measured step with all weights resident."""
     pipe, degrees = measures.prepared[STREAMED], current_mesh().degrees
     spec = PipelineSpec(EngineConfig(folder, dtype="float32"), {}, pipe)
-    layouts = spec.layouts(spec.defaults(()) | arguments(family, "a"), 1)
+    layouts = spec.layouts(spec.defaults(()) | arguments(family, 0), 1)
     link, rooms = CARDS["4090"].link._replace(bandwidth=1e18, latency=0), (placing_of(pipe).limit,) * 2
     speed = layouts.workload.seconds(degrees, Hardware(link, (1, 1), rooms, 1e18)) / resident_step
     layouts = type(layouts)(layouts.workload, layouts.demand, layouts.parts, can_shard=False)
@@ -170,12 +184,12 @@ def measure(ranks, family, rounds):
         layout, weights = LAYOUTS[family], weights_of(pipe)
         ranks.run(layout, _prepare, folder, weights)
         step, error = ranks.run(layout, _traffic, family)[0]
-        _, work_seconds = max(ranks.run(layout, _time, RESIDENT, family, "b", 0))
+        _, work_seconds = max(ranks.run(layout, _time, RESIDENT, family, 1, 0))
         rate, times = weights / (copying_over_work(family) * work_seconds), {}
-        ranks.run(layout, _time, STREAMED, family, "b", 0)
+        ranks.run(layout, _time, STREAMED, family, 1, 0)
         for index in range(rounds):
             for name in random.Random(index).sample([RESIDENT, STREAMED, OFFLOADED], 3):
-                times.setdefault(name, []).append(max(ranks.run(layout, _time, name, family, str(index), rate)))
+                times.setdefault(name, []).append(max(ranks.run(layout, _time, name, family, index + 2, rate)))
         resident = [seconds for _, seconds in times[RESIDENT]]
         projected = ranks.run(layout, _projected, family, folder, rate, statistics.median(resident))[0]
     speeds = {

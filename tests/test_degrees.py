@@ -8,7 +8,7 @@ from harness.ranks import degrees
 from tests.attention.test_traffic import _last_block
 from tests.parity import error_of
 from wrapper.costs import ASSUMED, shares_by
-from wrapper.degrees import Degrees, why_idle
+from wrapper.degrees import Degrees, soonest, why_idle
 from wrapper.distributed.mesh import current_mesh
 
 NVLINK, X16, X8 = ASSUMED.values()
@@ -62,9 +62,11 @@ def test_a_little_more_speed_is_not_worth_the_transfers_of_unequal_shares():
 
 def test_weights_that_only_a_divided_model_keeps_on_the_card_count():
     many = replace(FLUX, prompts=100)
-    assert (
-        str(many.best_layout(X16.times(2), lambda degrees, _: 1.0 if degrees.replica_ranks == 1 else 0)) == "Ulysses 2"
-    )
+    seconds = {
+        each: many.seconds(each, X16.times(2), lambda degrees, _: 1.0 if degrees.replica_ranks == 1 else 0)
+        for each in many.layouts(2)
+    }
+    assert (str(many.best_layout(X16.times(2))), str(soonest(seconds))) == ("data 2", "Ulysses 2")
 
 
 @pytest.mark.parametrize(

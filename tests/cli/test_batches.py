@@ -236,6 +236,7 @@ def test_a_video_has_its_sound(ranks, saved, form, tmp_path):
         ("flux", "--transformer_2 README.md", "This model has no `transformer_2`"),
         ("flux", "--lora transformer_2:README.md", "This model has no `transformer_2`"),
         ("flux", "--input_images docs/speed.png docs/shapes.png", "takes one picture for each result, and was given 2"),
+        ("wan", "--input_video docs/speed.png", "is a picture, and `video` takes a clip. Use --input_images"),
         ("qwen", "", "Note: This pipeline runs unguided without a --negative_prompt"),
         ("flux", "--true_cfg_scale 2", "--true_cfg_scale has no effect without a --negative_prompt"),
         ("flux", "--fps 8", "--fps has no effect on pictures"),

@@ -199,6 +199,8 @@ def _compiled(*words):
         ("--num_frames 5", "FluxPipeline takes no `num_frames`"),
         ("--pipeline NoPipeline", "has no NoPipeline"),
         ("--attention_backend aiter_fp8", "is not one of"),
+        ("--attention_backend sage", "--attention_backend sage does not work here"),
+        ("--input_images @clip.mp4", "is a clip, and `image` takes a picture"),
         ("--input_images @lora.safetensors", "cannot be read as a picture"),
         ("--fully_shard_degree 4", "--fully_shard_degree must be 2"),
         ("--lora @other.safetensors", "has no weights for FluxPipeline"),

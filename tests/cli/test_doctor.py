@@ -24,7 +24,7 @@ PROGRAM = Path(sys.executable).with_name("dit-wrapper")
 def test_it_passes_on_two_cards_and_tries_each_layout_and_placement(two_cards, tmp_path):
     done = subprocess.run([PROGRAM, "doctor"], env=os.environ | two_cards, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.endswith("Everything passed.\n"), done.stdout + done.stderr
-    for words in ("Versions: ", "RAM: ", "/dev/shm: ", "Devices: 2 x ", "Link between the ranks: "):
+    for words in ("Versions: ", "RAM: ", "/dev/shm: ", "Devices: 2 x ", "Link between the ranks: ", " native, "):
         assert words in done.stdout
     for layout in ("Ulysses 2", "Ring 2", "CFG 2", "data 2"):
         assert len(re.findall(rf"\[ok\] {layout}, weights \w.*from the stock result", done.stdout)) == 3

@@ -1,5 +1,6 @@
 """The command, the pool and the server have one runner under them."""
 
+import base64
 import json
 import os
 import shutil
@@ -17,8 +18,8 @@ from safetensors.torch import load_file, save, save_file
 
 import wrapper
 from harness.server import COMMAND, Server, decoded, until
+from harness.shared_files import FLUX, write
 from tests.cli.test_commands import assert_same, command, generate, saved  # noqa: F401
-from tests.loading.shared_files import FLUX, write
 from tests.memory.placed import only_weights_count
 from tests.parity import error_of
 from tests.runtime.test_changes import _lora_weights
@@ -185,6 +186,9 @@ def test_an_input_that_is_lacking_or_would_not_be_read_is_refused(ranks, saved, 
         assert "would not read `last_image`" in error_of(pool, "a", image=first, last_image=picture(80, 48))
     with Server(*words) as server:
         status, _, reply = server.send("/v1/videos", {"prompt": "a"})
+        upload = f"data:image/png;base64,{base64.b64encode(first.read_bytes()).decode()}"
+        both = server.send("/v1/videos", {"prompt": "a", "input_reference": upload, "last_image": upload})
+    assert both[0] == 400 and "would not read `last_image`" in both[2]["error"]["message"]
     assert status == 400 and "needs an input" in reply["error"]["message"]
 
 

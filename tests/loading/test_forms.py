@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import wrapper
 from harness import ranks as rank_process
+from harness.shared_files import DENOISERS, FORMS, GGUF_FORMS, write, write_encoder
 from harness.tensors import distance
 from tests.hub import publish
-from tests.loading.shared_files import DENOISERS, FORMS, GGUF_FORMS, write, write_encoder
 from tests.loading.test_mapped import backing_of
 from tests.memory import placed
 from tests.memory.placed import kind_of, only_weights_count

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 import wrapper
+from harness.shared_files import DENOISERS, WAN, original_name, write
 from harness.tensors import distance, noise
 from tests.hub import publish
-from tests.loading.shared_files import DENOISERS, WAN, original_name, write
 from tests.memory import placed
 from tests.memory.placed import only_weights_count
 from tests.parity import TOLERANCE, error_of, result_of

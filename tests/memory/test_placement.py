@@ -151,9 +151,11 @@ def _compiled(folder):
 
 @pytest.mark.parametrize("kind", ["w8a8_int8", "w8a8_fp8"])
 def test_with_8_bit_activations_a_token_does_not_depend_on_the_others(kind):
-    weight, tokens = quantised(noise(32, 32), kind), noise(6, 32, seed=1) * torch.arange(6)[:, None]
+    with patch("torchao.float8.inference.is_MI300", return_value=True):  # The CPU has a kernel too.
+        weight = quantised(stock := noise(32, 32).bfloat16(), kind)
+    tokens = (noise(6, 32, seed=1) * torch.arange(6)[:, None]).bfloat16()
     whole, parts = linear(tokens, weight), [linear(part, weight) for part in tokens.split(2)]
-    assert whole.equal(torch.cat(parts)) and 1e-3 < distance(whole, linear(tokens, noise(32, 32))) < 0.1
+    assert whole.equal(torch.cat(parts)) and 1e-3 < distance(whole, linear(tokens, stock)) < 0.1
 
 
 @pytest.mark.simulated

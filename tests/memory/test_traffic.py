@@ -25,7 +25,7 @@ def test_a_step_takes_in_little_and_from_locked_pages(ranks, layout, family, mos
 
 
 def _call(family):
-    return streaming.arguments(family, "a cat", 32, 2) | {"negative_prompt": None}
+    return streaming.arguments(family, 0, 32, 2) | {"negative_prompt": None}
 
 
 @only_weights_count()

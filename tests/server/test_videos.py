@@ -70,6 +70,7 @@ def test_a_video_and_its_record_are_those_of_generate(nodes, words, ranks, tmp_p
     )
     thumbnail = PIL.Image.open(io.BytesIO(videos.download_content(video.id, variant="thumbnail").content))
     assert thumbnail.size == (48, 80)
+    assert f"{video.id} accepted as " in nodes[0].output() and f"{video.id} completed" in nodes[0].output()
 
 
 def test_a_long_upload_reaches_the_ranks_and_a_longer_one_is_refused(nodes):

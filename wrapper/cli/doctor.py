@@ -37,6 +37,7 @@ def _findings(ranks: int) -> Iterator[Finding]:
             devices = f"Devices: {pool.run_on_all(trials.name_devices).rstrip('.')}."
             yield Finding(devices, "" if card_count() else "Real models need a GPU.")
             yield from machine.of_the_hardware(hardware)
+            yield pool.run_on_all(trials.name_backends)
             for degrees in _layouts(ranks):
                 subject = str(degrees)
                 yield from pool.run_on_all(partial(trials.try_layout, degrees))

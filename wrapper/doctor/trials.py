@@ -10,6 +10,7 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor
 
+from ..attention.backends import usable_backends
 from ..costs import EXCHANGES, Exchange
 from ..degrees import Degrees
 from ..devices.current import own_device, platform
@@ -36,6 +37,10 @@ _Setup = Callable[[DiffusionPipeline], DiffusionPipeline]
 def name_devices(worker: object) -> str:
     """For once the ranks have met."""
     return devices_in_words()
+
+
+def name_backends(worker: object) -> Finding:
+    return Finding(f"Attention backends that work in bf16: {', '.join(usable_backends(torch.bfloat16))}.")
 
 
 def try_layout(degrees: Degrees, worker: object) -> list[Finding]:

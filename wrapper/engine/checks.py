@@ -12,6 +12,7 @@ from diffusers.models.attention_dispatch import AttentionBackendName
 from ..degrees import Degrees, check_shares
 from ..errors import UsageError
 from ..hub import EXPERTS
+from ..inputs.files import is_still, is_video
 from ..inputs.media import size_of
 from ..loading.checkpoint import check_nothing_is_dropped
 from ..traits import NEEDED_INPUTS, TAKING_ONE_PICTURE, WITH_CHANNELS_FOR_A_PICTURE, ignored_inputs
@@ -43,6 +44,7 @@ def check_config(spec: PipelineSpec) -> None:
 def check_call(spec: PipelineSpec, call: PipelineCall) -> None:
     settings, name, unit = call.settings, call.pipeline_class.__name__, spec.token_side
     check_nothing_is_dropped(call.pipeline_class, spec.components)
+    _check_kinds_of_inputs(settings)
     unknown = sorted({*settings.inputs, *call.arguments} - call.pipeline_defaults.keys())
     if unknown and not spec.takes_any_argument:
         raise UnknownArgumentError(f"{name} takes no `{unknown[0]}`. Leave it out.", setting=unknown[0])
@@ -76,6 +78,15 @@ def check_nothing_is_lacking(spec: PipelineSpec, call: PipelineCall) -> None:
     needed = [argument for part, argument in NEEDED_INPUTS.items() if part in name]
     if lacking := [argument for argument in needed if argument in call.pipeline_defaults.keys() - given]:
         raise RequestError(f"This model needs an input as its `{lacking[0]}`. Give one.", setting=lacking[0])
+
+
+def _check_kinds_of_inputs(settings: Settings) -> None:
+    for name, files in settings.inputs.items():
+        for file in files:
+            if name in ("image", "last_image") and is_video(name, file):
+                raise RequestError(f"{file} is a clip, and `{name}` takes a picture. Use --input_video.", setting=name)
+            if name == "video" and is_still(file):
+                raise RequestError(f"{file} is a picture, and `video` takes a clip. Use --input_images.", setting=name)
 
 
 def _check_inputs_are_read(spec: PipelineSpec, call: PipelineCall) -> None:

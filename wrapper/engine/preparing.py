@@ -9,6 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 from diffusers.hooks import apply_group_offloading
 
+from ..attention.backends import check_backend
 from ..compat import default_compiler_cache
 from ..devices.current import platform
 from ..distributed.mesh import current_mesh
@@ -43,6 +44,8 @@ class Start:
 
 def load(config: EngineConfig, start: Start, limit: float) -> DiffusionPipeline:
     """On the host, unless a function has put it elsewhere."""
+    if config.attention_backend:
+        check_backend(config.attention_backend, getattr(torch, config.dtype))
     if config.loader is not None:
         check_is_pipeline(pipe := config.loader())
     else:

@@ -52,6 +52,11 @@ def is_video(argument: str, file: str) -> bool:
     return "video" in argument or (mimetypes.guess_type(file)[0] or "").startswith("video")
 
 
+def is_still(file: str) -> bool:
+    """Other kinds of picture may be animated."""
+    return mimetypes.guess_type(file)[0] in ("image/png", "image/jpeg", "image/bmp", "image/tiff")
+
+
 def files_in(argument: str, pattern: str) -> list[str]:
     """The pictures of a folder, or its videos, or the files that a glob matches. Hidden ones are left out."""
     if Path(pattern).is_dir():

@@ -114,8 +114,9 @@ def choose(models: Mapping[str, ModelSize], machine: Machine) -> Placement:
         least = least_peak(models, machine)
         raise UsageError(
             f"This call needs about {in_words(least)} of each card, even with every block streamed, and the limit is "
-            f"{in_words(machine.limit)}. Try a smaller size or batch, more ranks, or tiling of the VAE. If the card "
-            "has more room than that, raise the memory limit."
+            f"{in_words(machine.limit)}. Try a smaller size or batch, more ranks, or --enable_tiling for the VAE. If "
+            "the card has more room than that, raise the memory limit.",
+            mentions=["enable_tiling"],
         )
     best = min(fitting, key=lambda each: each.step_seconds)  # Of equals, the first moves the least.
     return replace(best, peak=ceil(best.peak / (1 - RESERVE)))

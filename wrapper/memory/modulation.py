@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..compat import COMPILED_CALL, function_modes, global_torch_hooks, has_library_hooks, torch_hooks, version_of
 from ..devices.current import autocasts
+from ..errors import PlanError
 from ..plans.foreign_code import replaced_forward
 from ..plans.language import Arguments, Plan
 from ..plans.paths import find
@@ -137,7 +138,7 @@ class ModulationTable:
         finally:
             for scaling, before in zip(self._scalings, scalings, strict=True):  # Scaling them back rounds.
                 scaling.update(before)
-        raise AssertionError("The first block has no modulation layer.")
+        raise PlanError("The plan has `modulates_ahead`, but the first block runs none of its `tokenless` layers.")
 
 
 class _Reached(BaseException):

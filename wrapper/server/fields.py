@@ -148,11 +148,12 @@ class EditFields(ImageFields):
 class VideoFields(Fields, _VideoNumbers):
     seconds: float | None = Field(None, gt=0, le=3600)
     input_reference: _File | None = None
+    last_image: _File | None = None
 
     def files(self) -> dict[str, list[bytes]]:
-        if self.input_reference is None:
-            return {}
-        return {"video" if self.input_reference[4:8] == b"ftyp" else "image": [self.input_reference]}
+        kind = "video" if (self.input_reference or b"")[4:8] == b"ftyp" else "image"
+        given = {kind: self.input_reference, "last_image": self.last_image}
+        return {name: [content] for name, content in given.items() if content is not None}
 
 
 async def read_fields(request: Request, kind: type[_Fields], note_bytes: Callable[[int], None]) -> _Fields:

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import logging
+import time
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ from ..engine import request as engine
 from ..errors import UsageError
 from ..inputs.videos import as_shown, frames_of
 from ..results.stages import as_server_timing
+from ..screen import say
 from .fields import VideoFields
 from .openapi import request_body
 from .refusals import Refusal, invalid, unexpected
@@ -36,7 +38,11 @@ def video_routes(service: Service, store: VideoStore) -> APIRouter:
             jobs[video["id"]] = job
             job.add_done_callback(lambda _: jobs.pop(video["id"]))
             accepted.set_result(dict(video))
-            await _make(service, wanted, video, store)
+            _log(video, f"accepted as {request.scope.get('request_id')}")
+            try:
+                await _make(service, wanted, video, store)
+            finally:
+                _log(video, video["status"] if video["status"] in ("completed", "failed") else "stopped")
 
         accepted: asyncio.Future[Video] = asyncio.get_running_loop().create_future()
         job = service.admit(work)
@@ -78,6 +84,10 @@ def video_routes(service: Service, store: VideoStore) -> APIRouter:
         return Response(await asyncio.to_thread(_thumbnail, str(store.path_of(video))), media_type="image/webp")
 
     return router
+
+
+def _log(video: Video, event: str) -> None:
+    say(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {video['id']} {event}")
 
 
 def _size_and_seconds(service: Service, request: engine.Request) -> tuple[str, float]:
