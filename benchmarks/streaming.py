@@ -75,9 +75,10 @@ def build(family, width):
 
 
 def arguments(family, number, side=_SIDE, steps=_STEPS):
-    """Each number gives another prompt."""
+    """Each number gives another prompt and other timesteps, so that nothing is remembered from an earlier call."""
     own = {"negative_prompt": "black " * 16} if family == "qwen" else {}
     size = {"height": side, "width": side, "num_inference_steps": steps, "max_sequence_length": 32}
+    size["sigmas"] = [(1 - number / 100) * (1 - step / steps) for step in range(steps)]
     prompt = " ".join(["red"] * number + ["blue"] * (16 - number))
     return {"prompt": prompt, **own, **size, "output_type": "pt", "generator": torch.Generator().manual_seed(0)}
 
@@ -152,7 +153,7 @@ def _time(name, family, number, rate):
         ends.append(time.perf_counter())
         return stock(*args, **kwargs)
 
-    steps = 3 if name == OFFLOADED else _STEPS
+    steps = {OFFLOADED: 2, RESIDENT: 5}.get(name, _STEPS)
     with driver.changed(locked_rate=rate, pageable_rate=rate / 2), patch.object(type(pipe.scheduler), "step", step):
         torch.distributed.barrier()
         start = time.perf_counter()
@@ -172,10 +173,10 @@ def _projected(family, folder, rate, resident_step):
 
 
 def copying_over_work(family):
-    """On two RTX 4090s at 1024 px: the time to copy all of the denoiser, over that of a step."""
+    """On two RTX 4090s at 1024 px: the time to copy all of the denoiser, over that of a step with it resident."""
     layouts, hardware = fit.layouts_for(*fit.MODELS[REAL[family]]), CARDS["4090"].times(2)
     weights = size_in(slots_of(layouts.parts["transformer"].model))
-    return weights / hardware.host_bandwidth / layouts.workload.least_seconds(hardware)
+    return weights / hardware.host_bandwidth / layouts.workload.seconds(layouts.best(hardware).degrees, hardware)
 
 
 def measure(ranks, family, rounds):
@@ -186,7 +187,6 @@ def measure(ranks, family, rounds):
         step, error = ranks.run(layout, _traffic, family)[0]
         _, work_seconds = max(ranks.run(layout, _time, RESIDENT, family, 1, 0))
         rate, times = weights / (copying_over_work(family) * work_seconds), {}
-        ranks.run(layout, _time, STREAMED, family, 1, 0)
         for index in range(rounds):
             for name in random.Random(index).sample([RESIDENT, STREAMED, OFFLOADED], 3):
                 times.setdefault(name, []).append(max(ranks.run(layout, _time, name, family, index + 2, rate)))
@@ -207,7 +207,7 @@ def measure(ranks, family, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--families", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options, ranks = parser.parse_args(), rank_process.Ranks(card.environment() | measures.KEEPING_MEMORY)
     for family in options.families:
         print(family, result := measure(ranks, family, options.rounds), flush=True)

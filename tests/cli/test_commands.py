@@ -339,3 +339,17 @@ def test_verify_rounds_a_large_output_in_place_and_in_pieces():
             rounded = layer(inputs)
     assert max(item.args[0].numel() for item in rand.call_args_list) == 1000
     assert 0 < distance(rounded, stock) < torch.finfo(torch.float32).eps
+
+
+def test_verify_gives_the_distance_of_quantised_weights(ranks, saved, tmp_path):
+    _, screens = generate(ranks, 2, tmp_path, "verify", *saved("flux"), "--prompt", "a", "--quantize", "fp8")
+    assert 1e-5 < float(re.search(r"Against float32: distance (\S+),", screens[0])[1]) < 0.1
+
+
+def test_plan_names_what_sets_the_pace_and_the_flag_that_helps(tmp_path):
+    index = {"_class_name": "Flux2Pipeline", "transformer": ["diffusers", "Flux2Transformer2DModel"]}
+    (tmp_path / "transformer").mkdir(), (tmp_path / "transformer/config.json").write_text("{}")
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    status, screen = command("plan", "--model", tmp_path, "--nproc_per_node", 2, "--card", 4090, "--height", 512, 1024)
+    assert status == 0 and screen.count("set by each card's slot") == 2 and "Host: at most 64" in screen, screen
+    assert re.search(r"try --quantize fp8.* or --num_images_per_prompt 8", screen)

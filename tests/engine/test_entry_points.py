@@ -218,3 +218,27 @@ def _behind_a_slow_slot(*words):
         status, screen = command(*words)
     assert status == 0, screen
     return [len(call.args[1].own["prompt"]) for call in run.call_args_list], screen
+
+
+SLOW_SLOT = """
+import os
+from wrapper.flux.flux1 import PLAN
+from wrapper.memory import activations, placement
+
+if "RANK" in os.environ:
+    stock = placement.Placing.__init__
+    placement.Placing.__init__ = lambda placing, *_: stock(placing, placement.Limits([1e6]), 1e5)
+    activations.of_vae, activations.of_blocks = (lambda *_: (0, 0)), lambda *_: 0
+"""
+
+
+def test_a_pools_map_batches_calls_that_are_alike(two_cards, folders, tmp_path):
+    (plan := tmp_path / "plan.py").write_text(SLOW_SLOT)  # It is run on each rank.
+    calls = [USUAL | {"prompt": text, "seed": seed, "num_inference_steps": 1} for seed, text in enumerate("abc")]
+    settings = {"dtype": torch.float32, "ulysses_degree": 1, "plan": plan}
+    with patch.dict(os.environ, two_cards), wrapper.Pool(folders("flux"), **settings) as pool:
+        alone = [pool(**call).images[0] for call in calls]
+        with patch.object(wrapper.Pool, "_task_for", autospec=True, side_effect=wrapper.Pool._task_for) as tasks:
+            together = [output.images[0] for output in pool.map(calls)]
+    assert [len(task.args[1]) for task in tasks.call_args_list] == [3] and all(map(is_same, together, alone))
+    assert [item.info["Comment"] for item in together] == [item.info["Comment"] for item in alone]

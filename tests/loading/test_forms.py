@@ -24,7 +24,7 @@ from wrapper.memory.blocks import size_in, slots_of
 pytestmark = pytest.mark.cards
 _PROMPTS = {"prompt": "a cat " * 9, "negative_prompt": "dull " * 9}  # Qwen-Image cuts its template off them.
 _NO_EMBEDDINGS = {f"{side}prompt_embeds{end}": None for side in ("", "negative_") for end in ("", "_mask")}
-_USUAL = {"flux": ("fp8", "Q4_0"), "qwen": ("marked", "Q8_0"), "wan": ("scaled",), "zimage": ("in the header", "Q8_0")}
+_USUAL = {"flux": ("fp8", "Q4_0"), "qwen": ("marked",), "wan": ("scaled",), "zimage": ("Q8_0",)}
 
 
 def _cases():

@@ -2,6 +2,7 @@
 
 import random
 
+import diffusers
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -9,11 +10,13 @@ from safetensors.torch import save_file
 import wrapper
 from harness.shared_files import DENOISERS, WAN, original_name, write
 from harness.tensors import distance, noise
+from tests.cli.test_commands import assert_same, generate
 from tests.hub import publish
 from tests.memory import placed
 from tests.memory.placed import only_weights_count
 from tests.parity import TOLERANCE, error_of, result_of
 from tests.runtime.test_changes import _lora_weights
+from tests.test_docs import ROOT
 from tests.tiny import CASES
 from wrapper.loading.loras import Loras
 
@@ -149,3 +152,17 @@ def test_a_lora_with_a_tensor_added_dropped_or_renamed_is_refused_or_applied_as_
 def test_a_lora_for_another_model_is_refused_with_its_name(tmp_path):
     file = saved(_lora_weights("flux", 0), tmp_path / "flux.safetensors")
     assert file in error_of(Loras(CASES["wan"].build()).use, [file], [])
+
+
+@pytest.mark.parametrize("offloading", ["model", "sequential", "group"])
+def test_the_tiny_trained_model_takes_each_offloading_flag_with_a_lora(ranks, offloading, tmp_path):
+    model = diffusers.FluxTransformer2DModel.from_pretrained(ROOT / "examples/shapes/transformer")
+    down, up = factors_for(model.proj_out, 0)
+    lora = saved(
+        {"transformer.proj_out.lora_A.weight": down, "transformer.proj_out.lora_B.weight": up},
+        tmp_path / "a.safetensors",
+    )
+    words = ["--model", ROOT / "examples/shapes", "--prompt", "a red circle on white", "--lora", lora, "--height", 32]
+    words += ["--width", 32, "--max_sequence_length", 6, "--num_inference_steps", 2]
+    offloaded, _ = generate(ranks, 1, tmp_path / "offloaded", *words, f"--enable_{offloading}_cpu_offload")
+    assert_same(offloaded, generate(ranks, 1, tmp_path / "placed", *words)[0])

@@ -1,5 +1,6 @@
 """The choice of a placement, with no ranks and no weights."""
 
+import itertools
 import random
 from unittest.mock import patch
 
@@ -41,7 +42,10 @@ def test_streamed_blocks_lie_evenly_among_those_that_are_kept():
     placement = choose(FLUX, Machine(16 * GB, **PCIE))
     streamed = set(range(57)) - placement.kept["transformer"]
     assert len(streamed) == placement.streamed_blocks > 10 and placement.modulates_ahead and 0 not in streamed
-    assert not any({index + 1} <= streamed for index in streamed)
+    arrived = list(
+        itertools.accumulate((BLOCKS[index] - MODULATION[index]) * (index in streamed) for index in range(57))
+    )
+    assert all(abs(size - arrived[-1] * (index + 1) / 57) < 500 * MB for index, size in enumerate(arrived))
     assert 16 * GB - placement.peak < 680 * MB / (1 - RESERVE)
 
 

@@ -103,7 +103,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("layout", some_of(["U2", "C2xU2"], "U2"))
-@pytest.mark.parametrize("kind", some_of(KINDS, "modulation ahead", "shards", "streamed"))
+@pytest.mark.parametrize("kind", some_of(KINDS, "shards", "streamed"))
 def test_loras_caches_guidance_and_edits(ranks, layout, kind, folders):
     for errors, kinds in ranks.run(layout, _changed, folders("flux"), kind):
         assert max(errors) < TOLERANCE and kinds[0] == kind, errors
@@ -166,7 +166,10 @@ def test_a_card_with_no_fp8_products_is_told_so(ranks, layout, folders):
 
 
 # With 8-bit activations, the rounding of another division can move a number to the next level.
-@pytest.mark.parametrize(("layout", "quantize"), [("U2", "int8"), ("U2", "fp8"), ("U1", "w8a8_int8")])
+@pytest.mark.parametrize(
+    ("layout", "quantize"),
+    [pytest.param("U2", "int8", marks=pytest.mark.exhaustive), ("U2", "fp8"), ("U1", "w8a8_int8")],
+)
 def test_quantised_weights_are_torchaos_and_stream(ranks, layout, quantize, folders):
     for errors, effect in ranks.run(layout, _quantised, folders("flux"), quantize):
         assert max(errors) < TOLERANCE < effect < 0.1

@@ -84,6 +84,10 @@ def _with_a_lora(pipe):
             weight.data.fill_(0.1)
 
 
+def _hooked_midway(pipe, step, timestep, tensors):
+    return (step == 0 and _with_a_hook(pipe)) or tensors
+
+
 def _with_a_hook(pipe):
     pipe.transformer.transformer_blocks[2].txt_mod[1].register_forward_hook(
         wrapper.tokenwise(lambda *given: 2 * given[2])
@@ -92,7 +96,7 @@ def _with_a_hook(pipe):
 
 def test_modulation_that_is_computed_ahead_follows_whatever_was_not_foreseen(ranks, layout, folders):
     for errors, was_ahead in ranks.run(layout, _unforeseen, folders("qwen")):
-        assert max(errors) < TOLERANCE and was_ahead == [True] * 7 + [False], errors
+        assert max(errors) < TOLERANCE and was_ahead == [True] * 8 + [False], errors
 
 
 @only_weights_count()
@@ -112,7 +116,8 @@ def _unforeseen(folder):
     compare(_with_a_lora)
     compare(attention_kwargs={"scale": 0.5})
     compare(lambda pipe: pipe.disable_lora())
-    compare(_with_a_hook)
+    compare(callback_on_step_end=_hooked_midway)
+    compare()
     return errors, was_ahead
 
 

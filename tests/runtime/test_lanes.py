@@ -123,12 +123,12 @@ def test_streamed_blocks_are_copied_once_for_both_lanes(ranks, layout, tmp_path)
 def _placed(folder):
     from wrapper.memory import streaming
 
-    pipe, graphs = placed.load("qwen", folder, "rows"), []
+    pipe, graphs = placed.load("qwen", folder, "modulation ahead"), []
     arguments = {"negative_prompt_embeds": None, "negative_prompt_embeds_mask": None, "num_inference_steps": 2, **LARGE}
     stock = result_of("qwen", placed.build("qwen"), **arguments)
     errors = [distance(result_of("qwen", pipe, **arguments), stock)]
     placed.lowered(pipe, "streamed")
-    with patch.object(streaming, "_copy", wraps=streaming._copy) as copy:
+    with patch.object(streaming.Streamer, "_start", autospec=True, side_effect=streaming.Streamer._start) as copy:
         errors.append(distance(result_of("qwen", pipe, **arguments), stock))
     torch.compiler.reset()
     pipe.transformer.compile_repeated_blocks(

@@ -12,6 +12,7 @@ from harness import ranks as rank_process
 from harness.tensors import distance, noise
 from tests.parity import TOLERANCE, build, error_of, result_of
 from tests.tiny.parts import WIDTH
+from wrapper.devices.current import platform
 
 
 def _block(pipe):
@@ -103,5 +104,5 @@ def _half_a_percent():
     embeddings = (noise(1, 7, WIDTH) * (1 + rank / 200)).bfloat16()
     text = {"prompt": None, "negative_prompt": None, "prompt_embeds": embeddings, "guidance_scale": 1.0}
     error = error_of(result_of, "wan", pipe, **text)
-    with patch("wrapper.distributed.agreement._kernels", return_value=f"card {rank}"):
+    with patch.object(type(platform()), "rounding", return_value=f"card {rank}"):
         return error, bool(result_of("wan", pipe, **text).isfinite().all())

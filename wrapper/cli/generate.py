@@ -46,9 +46,11 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
                     making.run(places, threads)
                 finally:
                     ignore_stops()
-    except BaseException:
+    except BaseException as error:
         if making is not None:
             making.leave_unfinished()
+        if isinstance(error, Exception):
+            folder.check_is_in_place()  # That would be the cause.
         raise
     folder.check_is_in_place()
     summary = making and making.write_timings()

@@ -1,5 +1,6 @@
 """Choosing where the weights go, from sizes and speeds alone. All sizes are in bytes. Nothing here needs torch."""
 
+import bisect
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -246,9 +247,19 @@ def _in_one_step(denoisers: Mapping[str, ModelSize], amounts: Mapping[str, int])
 
 
 def _spread(blocks: tuple[int, ...], budget: float) -> frozenset[int]:
-    """As many as fit, evenly spaced from the first, so that each of the others arrives while several run."""
-    for count in range(len(blocks), 0, -1):
-        indices = [index * len(blocks) // count for index in range(count)]
-        if sum(blocks[index] for index in indices) <= budget:
-            return frozenset(indices)
-    return frozenset()
+    """Those to keep. The others' bytes are spread evenly over the blocks, so that each arrives while several run."""
+
+    def kept_at(rate: int) -> list[int]:
+        """If so many bytes arrive while each block runs."""
+        kept, arrived = [], 0
+        for index, size in enumerate(blocks):
+            if (arrived := arrived + rate) < size:
+                kept.append(index)
+            else:
+                arrived -= size
+        return kept
+
+    def fits(rate: int) -> bool:
+        return sum(blocks[index] for index in kept_at(rate)) <= budget
+
+    return frozenset(kept_at(bisect.bisect_left(range(max(blocks, default=0)), True, key=fits)))
