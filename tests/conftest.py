@@ -51,6 +51,8 @@ def pytest_configure():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a job in the background without it.
     forks.install("tests.preloaded")
+    if _IS_SIMULATED:
+        card.library()  # Its first build would count against a test's time.
 
 
 def pytest_runtest_setup(item):
