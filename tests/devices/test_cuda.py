@@ -56,7 +56,13 @@ def test_a_call_from_a_thread_draws_from_the_ranks_own_card(ranks, layout):
 
 def _from_a_thread():
     pipe, expected = wrapper.parallelize(build("flux")), result_of("flux", build("flux"), seed=None)
-    arguments = CASES["flux"].call_arguments(pipe, seed=None)
+    device = rank_process.world.device
+
+    def on_the_current_card(pipe, step, timestep, tensors):
+        assert torch.empty(0, device=device.type).device == device
+        return tensors
+
+    arguments = CASES["flux"].call_arguments(pipe, seed=None, callback_on_step_end=on_the_current_card)
     torch.manual_seed(rank_process.world.rank)
     with ThreadPoolExecutor() as thread:
         return distance(thread.submit(pipe, **arguments).result()[0], expected)
