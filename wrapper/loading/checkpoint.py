@@ -76,10 +76,6 @@ class Checkpoint:
         }
 
     @property
-    def class_names(self) -> dict[str, str]:
-        return {name: component.class_name for name, component in self.components.items()}
-
-    @property
     def models(self) -> dict[str, Component]:
         return {name: component for name, component in self.components.items() if component.is_model}
 
