@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import diffusers
@@ -40,26 +41,32 @@ def _from_a_file(folder, file):
     call(pipe)
 
 
-def _proportional_set():
-    """This process's share of all the pages that it holds, once it has returned what it has freed."""
+def _become_idle():
+    """An idle rank has its imports and its first kernels behind it, which are those for bf16."""
+    placement.become_idle("flux", torch.bfloat16)
+
+
+def _proportional_set(folder):
+    """This process's share of the pages that it holds, but for libraries', once it has returned what it has freed."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    return psutil.Process().memory_full_info().pss
+    maps = psutil.Process().memory_maps()
+    return sum(item.pss if item.path.startswith((folder, "/memfd")) else item.anonymous for item in maps)
 
 
-def measure_files(ranks, pipe, folder):
+def measure_files(pipe, folder):
     """What all ranks hold after a call. CPU ranks have no card, and so read every weight on the host."""
     rows = {}
     for form in ("fp8", "scaled", "Q4_0"):
         file = shared_files.write(pipe.transformer, Path(folder, form), form, shared_files.FLUX)
-        planned = sum(Checkpoint(folder, replacements={"transformer": file}).host_bytes())
+        checkpoint = Checkpoint(folder, replacements={"transformer": file})
         for count in (2, 4):
-            ranks.run(f"U{count}", placement.become_idle, "flux")
-            ranks.run(f"U{count}", placement.forget)
-            idle = sum(ranks.run(f"U{count}", _proportional_set))
-            ranks.run(f"U{count}", _from_a_file, folder, file)
-            held = sum(ranks.run(f"U{count}", _proportional_set)) - idle
-            ranks.run(f"U{count}", placement.forget)
+            with closing(Ranks()) as ranks:  # Used ones would have room left over from the last case.
+                ranks.run(f"U{count}", _become_idle)
+                idle = sum(ranks.run(f"U{count}", _proportional_set, folder))
+                ranks.run(f"U{count}", _from_a_file, folder, file)
+                held = sum(ranks.run(f"U{count}", _proportional_set, folder)) - idle
+            planned = sum(checkpoint.host_bytes()) + count * checkpoint.bytes_of_a_rank()
             rows[f"{form}, {count}"] = {"held": held / Path(file).stat().st_size, "planned": planned / held}
             print(form, count, rows[f"{form}, {count}"], flush=True)
     return rows
@@ -72,9 +79,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         pipe.save_pretrained(folder)
         peaks, outputs = zip(*ranks.run("U4", load_and_call, folder), strict=True)
+        ranks.close()
         stock = call(pipe)
-        saved.update("files", measure_files(ranks, pipe, folder))
-    ranks.close()
+        saved.update("files", measure_files(pipe, folder))
     weights = sum(weight.nbytes for weight in model.parameters()) / 1e6
     result = {"weights": weights, "peak": max(peaks), "distance": max(distance(output, stock) for output in outputs)}
     print(result, f"{max(peaks) / weights:.3f} of the weights")

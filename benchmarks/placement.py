@@ -11,6 +11,7 @@ from pathlib import Path
 
 import diffusers
 import torch
+from torch.utils._pytree import tree_map_only
 
 import wrapper
 from benchmarks import measures, saved, work
@@ -53,19 +54,20 @@ def call(family, pipe, side=256):
         "zimage": {"guidance_scale": 0, "prompt_embeds": [noise(32, 512)], "max_sequence_length": 32},
     }
     arguments = {"prompt_embeds": noise(1, 32, 512), "height": side, "width": side, **own[family]}
+    arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(pipe.transformer.dtype), arguments)
     pipe.set_progress_bar_config(disable=True)
     return pipe(**arguments, num_inference_steps=2, generator=torch.Generator().manual_seed(0), output_type="latent")[0]
 
 
-def load(family, folder, limit):
-    return wrapper.load_pipeline(folder, dtype=torch.float32, memory_limit=int(limit), **absent(family))
+def load(family, folder, limit, dtype=torch.float32):
+    return wrapper.load_pipeline(folder, dtype=dtype, memory_limit=int(limit), **absent(family))
 
 
-def become_idle(family):
+def become_idle(family, dtype=torch.float32):
     """An idle rank has its imports and its first kernels behind it."""
     with tempfile.TemporaryDirectory() as folder:
         build(family, work.REFERENCE[family]).save_pretrained(folder)
-        call(family, load(family, folder, 1e9), 64)
+        call(family, load(family, folder, 1e9, dtype), 64)
 
 
 def forget():

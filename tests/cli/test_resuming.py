@@ -21,7 +21,8 @@ from tests.tiny.parts import picture
 from wrapper import hub
 from wrapper.cli.options import parse
 from wrapper.engine.recording import content_now, named_by_source, recipe_of
-from wrapper.inputs import contents
+from wrapper.inputs.files import digest_of
+from wrapper.loading import digests
 from wrapper.results.page import command_for
 from wrapper.results.records import Recipe, fingerprint, flags_that_remake
 from wrapper.results.result import read_record
@@ -51,12 +52,12 @@ def fingerprint_of(*words):
 
 
 def recipe_for(spec, call):
-    return recipe_of(spec.config, call, content_now, contents.sha256_of)
+    return recipe_of(spec.config, call, content_now, digest_of)
 
 
 @pytest.mark.parametrize("flag", ["--model", "--lora", "--transformer", "--controlnet", "--plan"])
 def test_weights_are_known_by_their_content(saved, inputs, flag, tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", 0)
     model = shutil.copytree(saved("flux")[1], tmp_path / "model")
     (tmp_path / "lora").mkdir()
     (tmp_path / "plan.py").write_text("from wrapper.flux.flux1 import PLAN")
@@ -70,7 +71,7 @@ def test_weights_are_known_by_their_content(saved, inputs, flag, tmp_path, monke
     shutil.copy(model / "transformer/diffusion_pytorch_model.safetensors", tmp_path / "other.safetensors")
     words = ["--model", model, flag, source]
     first = fingerprint_of(*words)
-    with patch.object(contents, "sha256_of", side_effect=AssertionError("It was read again.")):
+    with patch.object(digests, "sha256_of", side_effect=AssertionError("It was read again.")):
         assert fingerprint_of(*words) == first
     file.touch()
     for folder in (model, tmp_path / "lora"):
@@ -84,9 +85,9 @@ def test_a_modular_pipeline_is_known_by_its_parts_elsewhere(tmp_path):
     modular.build("wan").save_pretrained(str(tmp_path / "whole"))
     (tmp_path / "index").mkdir()
     shutil.copy(tmp_path / "whole/modular_model_index.json", tmp_path / "index")
-    first = contents.content_of(str(tmp_path / "index"))
+    first = digests.content_of(str(tmp_path / "index"))
     retrain(tmp_path / "whole/vae/diffusion_pytorch_model.safetensors")
-    assert contents.content_of(str(tmp_path / "index")) != first
+    assert digests.content_of(str(tmp_path / "index")) != first
 
 
 def test_a_hub_id_is_known_by_its_commit(ranks, saved, tmp_path):

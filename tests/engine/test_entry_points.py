@@ -28,7 +28,7 @@ from tests.tiny import CASES
 from tests.tiny.parts import other_picture, picture
 from wrapper.devices.cuda import Cuda
 from wrapper.engine.runner import Runner
-from wrapper.inputs.contents import sha256_of
+from wrapper.inputs.files import digest_of
 from wrapper.memory import placement
 from wrapper.results.result import read_record
 
@@ -112,7 +112,7 @@ def test_a_record_names_the_bytes_that_were_read(ranks, saved, flag, tmp_path):
         picture(80, 48, seed).save(file) if "input" in flag else save_file(_lora_weights("flux", 1000 * seed), file)
     words, digests = (
         [*saved("flux"), "--prompt", "a", "b", flag, first],
-        [sha256_of(str(file)) for file in (first, second)],
+        [digest_of(str(file)) for file in (first, second)],
     )
     line = [*words, "--output_directory", tmp_path / "during"]
     assert ranks.run_uninitialised(1, _meanwhile, shutil.copy, (second, first), *line)[0][0] == 0

@@ -16,7 +16,7 @@ from ..engine.declarations import declarations_of
 from ..engine.request import Settings
 from ..errors import UsageError
 from ..hub import split_expert
-from ..inputs.contents import is_all_here
+from ..loading.digests import is_all_here
 from ..results.listing import Entry, read_entries
 from ..results.records import NAMING_WEIGHTS, listed, words_for
 from ..screen import say

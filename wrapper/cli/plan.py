@@ -46,6 +46,7 @@ def run(options: Options, requests: list[Request], _: list[str]) -> None:
     if len(sizes) > _MOST_SIZES:
         print(f"{len(sizes) - _MOST_SIZES:,} more sizes are left out.")
     cast, mapped = spec.checkpoint.host_bytes()
+    cast += ranks // config.nnodes * spec.checkpoint.bytes_of_a_rank()
     needed, usable = ram_needed(cast, mapped), usable_ram()
     verdict = (
         "too little"

@@ -1,5 +1,6 @@
 """Which of a run's requests a folder has already."""
 
+import functools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,7 +31,7 @@ class Ledger:
     def __init__(self, engine: "Engine", folder: Folder) -> None:
         self._engine, self._folder = engine, folder
         self._recipes: dict[Settings, Recipe] = {}
-        self._dropped: dict[str, bool] = {}
+        self._had_dropped_tensors = functools.cache(_had_dropped_tensors)
         self._by_source: dict[Settings, tuple[list[str], str | None]] = {}
 
     def fingerprint(self, request: Request) -> str:
@@ -56,22 +57,10 @@ class Ledger:
 
     def _corrected(self, recipe: Recipe) -> Recipe:
         """A result for which tensors of these files were dropped has another fingerprint, and is made again."""
+        loras = {split_expert(lora)[1] for lora in recipe.flags.get("lora", ())}
         sources = (split_expert(source)[1] for source in recipe.contents if source != recipe.flags.get("plan"))
-        is_corrected = any(map(self._had_dropped_tensors, sources))
+        is_corrected = any(self._had_dropped_tensors(source, source in loras) for source in sources)
         return replace(recipe, corrections=("every tensor",)) if is_corrected else recipe
-
-    def _had_dropped_tensors(self, source: str) -> bool:
-        if source not in self._dropped:
-            is_lora = source not in self._engine.config.weight_sources
-            try:
-                file = (
-                    lora_file(source, commit_of(source)) if is_lora else local_file(source) if is_file(source) else None
-                )
-                names = read_files([file]).tensors if file else {}
-            except WrapperError:  # The engine's checks name the row.
-                names = {}
-            self._dropped[source] = any(map(_WERE_DROPPED.search, names))
-        return self._dropped[source]
 
     def _has_by_source(self, request: Request, finished: set[str]) -> bool:
         """Whether it is there under a fingerprint that knew the weights only by name."""
@@ -84,6 +73,16 @@ class Ledger:
         negative = usual_negative if request.negative_prompt is None else request.negative_prompt
         keys = (key(request.name, fingerprint(text, request.prompt, negative, request.seed)) for text in texts)
         return not finished.isdisjoint(keys) and self._folder.adopts(recipe.contents)
+
+
+def _had_dropped_tensors(source: str, is_lora: bool) -> bool:
+    if not (is_lora or is_file(source)):
+        return False
+    try:
+        file = lora_file(source, commit_of(source)) if is_lora else local_file(source)
+        return any(map(_WERE_DROPPED.search, read_files([file]).tensors))
+    except WrapperError:  # The engine's checks name the row.
+        return False
 
 
 def _were_misread(settings: Settings) -> bool:

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import diffusers
 from diffusers.models.attention_dispatch import AttentionBackendName
 
 from ..degrees import Degrees, check_shares
@@ -15,6 +14,7 @@ from ..hub import EXPERTS
 from ..inputs.files import is_still, is_video
 from ..inputs.media import size_of
 from ..loading.checkpoint import check_nothing_is_dropped
+from ..loading.schedulers import scheduler_named
 from ..traits import NEEDED_INPUTS, TAKING_ONE_PICTURE, WITH_CHANNELS_FOR_A_PICTURE, ignored_inputs
 from ..wrapping.division import plan_of
 from .calls import PipelineCall, would_stretch
@@ -53,9 +53,8 @@ def check_call(spec: PipelineSpec, call: PipelineCall) -> None:
             raise RequestError(f"The {side} must be at least {unit} for this model, not {length}.", setting=side)
     _check_size(spec, call)
     _check_inputs_are_read(spec, call)
-    if (scheduler := settings.scheduler) and not (scheduler.endswith("Scheduler") and hasattr(diffusers, scheduler)):
-        message = f"diffusers has no {scheduler:.60}. Give a class such as UniPCMultistepScheduler."
-        raise RequestError(message, setting="scheduler")
+    if settings.scheduler:
+        scheduler_named(settings.scheduler)
     if settings.cache and not plan_of(spec.denoiser, spec.shell).blocks:
         message = "A step cache skips a transformer's blocks, which this model's plan lacks."
         raise RequestError(message, setting="cache_method")

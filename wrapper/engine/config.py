@@ -143,12 +143,6 @@ class EngineConfig:
         names = (name for name, declared in declarations_of(EngineConfig).items() if declared.is_part)
         return {name: source for name in names if (source := getattr(self, name))}
 
-    @property
-    def weight_sources(self) -> list[str]:
-        """All that the loaded model is made from."""
-        own = [] if self.loader else [self.single_file or self.source]
-        return [*own, *filter(None, (self.model_config, self.plan)), *self.replacements.values()]
-
     @cached_property
     def source(self) -> str:
         """The folder or hub id that has the model or, for a single file, its configuration."""

@@ -8,18 +8,21 @@ from torch import nn
 from ..distributed.mesh import current_mesh
 from ..errors import FileChangedError, UsageError
 from ..hub import is_file, split_expert
+from ..loading.checkpoint import Checkpoint
 from ..loading.loras import Commits, Loras
 from ..memory.mapped_files import check_files_are_unchanged, stamp_of, vouch_for, written_files
-from .config import EngineConfig
 from .recording import content_now
 
 
 class LoadedContents:
     """Make it before the model is loaded. Only a replica's first rank, which writes the records, hashes the model."""
 
-    def __init__(self, config: EngineConfig, commits: Commits, is_first: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint | None, plan: str | None, commits: Commits, is_first: bool) -> None:
+        """There is no checkpoint if a pool's function loads the model."""
         self._commits = commits
-        self._of_the_model = {source: self._now(source) for source in config.weight_sources if is_first}
+        self._of_the_model = checkpoint.digests() if checkpoint and is_first else {}
+        if plan and is_first:
+            self._of_the_model[plan] = self._now(plan)
         self._of_loras: dict[str, str] = {}
 
     def __getitem__(self, source: str) -> str:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from ..costs import Hardware
 from ..degrees import Degrees, Workload, why_idle
 from ..errors import UsageError, WrapperError
-from ..inputs.contents import sha256_of
+from ..inputs.files import digest_of
 from ..loading.loras import Loras
 from ..pool.dispatcher import Dispatcher
 from ..pool.tasks import Task, message_for
@@ -46,7 +46,7 @@ class Engine:
         self._checked_loras: set[str] = set()
         # Each file is looked at once, so that a run's fingerprints do not change while it plans.
         self._content_of = functools.cache(lambda source: content_now(source, self._commits.get(source)))
-        self._digest_of = functools.cache(sha256_of)
+        self._digest_of = functools.cache(digest_of)
         if config.loader is None:
             self.spec = PipelineSpec(config, self._commits)
             checks.check_config(self.spec)
@@ -160,8 +160,7 @@ class Engine:
                     "sigmas": own.sigmas,
                 },
             )
-            for source in config.weight_sources:  # Once, and not on each replica.
-                self._content_of(source)
+            self.spec.checkpoint.digests()  # They are remembered, so that each replica need not read the files.
         options = {"timeout": config.timeout, "exchange": config.exchange, "shares": self._shares}
         speeds = self._hardware.speeds if self._hardware else ()
         self._hardware = self.dispatcher.set_up(

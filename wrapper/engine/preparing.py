@@ -14,7 +14,8 @@ from ..compat import default_compiler_cache
 from ..devices.current import platform
 from ..distributed.mesh import current_mesh
 from ..families import parallelize
-from ..inputs.contents import cache_folder
+from ..loading.checkpoint import Checkpoint
+from ..loading.digests import cache_folder
 from ..loading.loras import Commits
 from ..loading.pipelines import load_on_host
 from ..memory.sharding import shard_weights
@@ -24,7 +25,7 @@ from ..runtime.adapter import check_is_pipeline, denoisers_of, models_of, steppi
 from ..sdxl.sdxl_xfuser import parallelize_unet
 from ..wrapping.fp8 import enable_fp8_transfers
 from .config import EngineConfig
-from .pipeline_spec import checkpoint_of, register_own_plan, switch_on_vae
+from .pipeline_spec import register_own_plan, switch_on_vae
 
 _COMPILER_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 
@@ -42,14 +43,15 @@ class Start:
     schedule: Mapping[str, Any] = field(default_factory=dict)  # of the first call, which is tried for its errors
 
 
-def load(config: EngineConfig, start: Start, limit: float) -> DiffusionPipeline:
+def load(config: EngineConfig, checkpoint: Checkpoint | None, demand: Demand, limit: float) -> DiffusionPipeline:
     """On the host, unless a function has put it elsewhere."""
     if config.attention_backend:
         check_backend(config.attention_backend, getattr(torch, config.dtype))
-    if config.loader is not None:
-        check_is_pipeline(pipe := config.loader())
+    if checkpoint is not None:
+        pipe = load_on_host(checkpoint, {}, limit, demand)
     else:
-        pipe = load_on_host(checkpoint_of(config, start.commits, start.pipeline_class), {}, limit, start.demand)
+        assert config.loader is not None
+        check_is_pipeline(pipe := config.loader())
     if config.plan:
         register_own_plan(config.plan, type(denoisers_of(pipe)[0]))
     switch_on_vae(getattr(pipe, "vae", None), config)

@@ -9,7 +9,7 @@ from typing import Any
 from ..aliases import xdits_defaults
 from ..degrees import Degrees
 from ..hub import split_expert
-from ..inputs.contents import content_of
+from ..loading.digests import content_of
 from ..results.records import FORMAT, NAMING_WEIGHTS, Recipe, given, listed, texts_by_name, versions
 from .calls import PipelineCall, with_defaults, with_size
 from .config import EngineConfig
@@ -68,6 +68,7 @@ def _flags(config: EngineConfig, settings: Settings) -> dict[str, Any]:
     cache, arguments = settings.cache, (settings.pipeline_arguments or {}).items()
     own = {
         "model": None if config.loader else config.single_file or config.source,
+        "model_config": config.model_config and config.source,
         "input": tuple(f"{name}={file}" for name, files in settings.inputs.items() for file in files),
         "cache_method": cache and settings.cache_method,
         "cache_config": cache and asdict(cache),

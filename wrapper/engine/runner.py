@@ -15,8 +15,7 @@ from ..costs import ASSUMED, Hardware
 from ..distributed.measuring import measure_speeds
 from ..distributed.mesh import current_mesh
 from ..distributed.world import World
-from ..inputs.contents import sha256_of
-from ..inputs.files import Upload
+from ..inputs.files import Upload, digest_of
 from ..inputs.media import read_inputs
 from ..loading.loras import Loras
 from ..loading.pipelines import hide_progress_bars
@@ -36,7 +35,7 @@ from . import preparing
 from .calls import PipelineCall
 from .config import EngineConfig
 from .contents import LoadedContents
-from .pipeline_spec import PipelineSpec
+from .pipeline_spec import PipelineSpec, checkpoint_of
 from .previews import is_due, preview
 from .prompt_lengths import PromptLengths
 from .recording import context_of, recipe_of
@@ -78,9 +77,10 @@ class Runner:
         self.config, self.world, self.start = config, world, start
         hide_progress_bars(keep_downloads=world.rank == 0)
         mesh, asked = current_mesh(), read_limit(config.memory_limit or "auto")
-        self._contents = LoadedContents(config, start.commits, is_first=mesh.replica_grid.ranks.rank == 0)
+        checkpoint = None if config.loader else checkpoint_of(config, start.commits, start.pipeline_class)
+        self._contents = LoadedContents(checkpoint, config.plan, start.commits, mesh.replica_grid.ranks.rank == 0)
         limits = limits_with((), asked, mesh) if config.places_itself else Limits([math.inf])
-        self.pipe = preparing.load(config, start, limits.least)
+        self.pipe = preparing.load(config, checkpoint, start.demand, limits.least)
         hide_progress_bars(self.pipe)
         # None once the user's code has had the pipeline, since that may change how text is encoded.
         self.texts = None if config.loader else TextCache()
@@ -164,7 +164,7 @@ class Runner:
         check_files_are_unchanged(models)
         set_setup(self.pipe, replace(setup_of(self.pipe), report=setup_of(pipe).report))  # for `describe`
         read: dict[str, str] = {file: file for own in files.values() for file in own}
-        recipe = recipe_of(self.config, call, self._contents.__getitem__, lambda file: sha256_of(read[file]))
+        recipe = recipe_of(self.config, call, self._contents.__getitem__, lambda file: digest_of(read[file]))
         branches, mesh = cache_summary(pipe) if settings.cache else [], current_mesh()
         skipped = sum(len(branch.skipped_steps) for branch in branches), sum(branch.steps for branch in branches)
         return Outcome(output, pipe, recipe, context_of(mesh.degrees, mesh.replica_grid.shares.weights), skipped)

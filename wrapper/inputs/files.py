@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import UsageError
+from ..loading.digests import sha256_of
 
 INPUT_ENDINGS = ("image", "images", "video", "mask")  # of the names of arguments that take files
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
@@ -46,6 +47,10 @@ class _FromDisk(Upload):
 
 def open_input(file: str) -> IO[bytes]:
     return io.BytesIO(file.content) if isinstance(file, Upload) else open(file, "rb")
+
+
+def digest_of(file: str) -> str:
+    return sha256_of(open_input(file))
 
 
 def is_video(argument: str, file: str) -> bool:

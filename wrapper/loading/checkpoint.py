@@ -21,9 +21,12 @@ from ..memory.machine import check_host_has_room
 from ..runtime.adapter import DENOISERS, is_text_encoder
 from ..traits import SCHEDULER_MARKS, WITH_FP32_VAE
 from .component import Component
+from .digests import content_of
 from .files import Folder, read_files, read_json
 from .naming import OTHER_PARTS
 from .quantising import Quantisation, check_quantisation
+
+_BYTES_FOR_A_LAYER = 10_000  # as measured on FLUX, with what building and checking it leave behind
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,16 @@ class Checkpoint:
         """Of the weights that are cast or quantised as they load, and of those that are mapped from their files."""
         cast = sum(self.models[name].cast_bytes() for name in self.empty_models())
         return cast, sum(size_in(slots_of(model)) for model in self.empty_models().values()) - cast
+
+    def bytes_of_a_rank(self) -> int:
+        """What each rank holds for itself beside the weights: the Python objects of the models' layers."""
+        return _BYTES_FOR_A_LAYER * sum(len(list(model.modules())) for model in self.empty_models().values())
+
+    def digests(self) -> dict[str, str]:
+        """What stands for the bytes of each file, folder or hub id that it is made from, as they are now."""
+        commits = {**self.commits, self.source: self.revision}
+        sources = filter(None, [self.source, self.single_file, *self.replacements.values()])
+        return {source: content_of(source, commits.get(source)) for source in sources}
 
     def scheduler_changes(self) -> dict[str, Any]:
         names = read_files([self._file(self.single_file)]).tensors.keys() if self.single_file else set()

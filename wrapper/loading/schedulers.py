@@ -19,11 +19,7 @@ def scheduler_for(
     sigmas: Sequence[float] | None = None,
 ) -> Any:
     """`chosen` is a scheduler, or a class or its name, which then gets the present one's settings."""
-    if isinstance(chosen, str):
-        if not (chosen.endswith("Scheduler") and hasattr(diffusers, chosen)):
-            message = f"diffusers has no {chosen:.60}. Give a class such as UniPCMultistepScheduler."
-            raise UsageError(message, setting="scheduler")
-        chosen = getattr(diffusers, chosen)
+    chosen = scheduler_named(chosen) if isinstance(chosen, str) else chosen
     scheduler = chosen.from_config(present.config) if callable(chosen) else chosen or present
     if not (settings or shift or sigmas):
         return scheduler
@@ -38,6 +34,13 @@ def scheduler_for(
         changes[key] = shift
     scheduler = scheduler.from_config({**scheduler.config, **changes, "_use_default_values": []})
     return _with_sigmas(scheduler, tuple(sigmas)) if sigmas else scheduler
+
+
+def scheduler_named(name: str) -> type:
+    if not (name.endswith("Scheduler") and hasattr(diffusers, name)):
+        message = f"diffusers has no {name:.60}. Give a class such as UniPCMultistepScheduler."
+        raise UsageError(message, setting="scheduler")
+    return getattr(diffusers, name)
 
 
 def _with_sigmas(scheduler: Any, sigmas: tuple[float, ...]) -> Any:

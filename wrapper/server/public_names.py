@@ -18,7 +18,7 @@ def without_folders(text: str) -> str:
 
 class PublicNames:
     def __init__(self, config: EngineConfig, loras: Sequence[str], inputs: Mapping[str, Sequence[str]]) -> None:
-        sources = [config.source, *config.weight_sources]
+        sources = [config.source, config.single_file, config.plan, *config.replacements.values()]
         sources += [split_expert(lora)[1] for lora in loras] + [file for files in inputs.values() for file in files]
         paths = [source for source in sources if source and os.path.exists(source)]  # A hub id is public as it is.
         self._names = {path: os.path.basename(os.path.abspath(path)) for path in paths}

@@ -12,10 +12,10 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from ..hub import WEIGHT_SUFFIXES, commit_of, is_hub_file
 from ..screen import say
-from .files import open_input
 
 _INDEXES = ("model_index.json", "modular_model_index.json")
 _SETTLED_SECONDS = 2  # Some file systems keep times no finer, so a newer file could change again unseen.
@@ -43,10 +43,10 @@ def is_all_here(source: str) -> bool:
     return path.is_file() or (path.is_dir() and all(map(os.path.exists, _parts_of(path)[1])))
 
 
-def sha256_of(file: str) -> str:
+def sha256_of(file: IO[bytes]) -> str:
     digest = hashlib.sha256()
-    with open_input(file) as opened:
-        while piece := opened.read(1 << 22):
+    with file:
+        while piece := file.read(1 << 22):
             digest.update(piece)
     return digest.hexdigest()
 
@@ -99,7 +99,7 @@ def _remembered(file: Path) -> str | None:
 
 def _read_and_remember(file: Path) -> str:
     stamp, is_settled = _stamp(file), time.time() - file.stat().st_ctime > _SETTLED_SECONDS
-    digest, note = sha256_of(str(file)), _note_for(file)
+    digest, note = sha256_of(file.open("rb")), _note_for(file)
     if is_settled:
         _known[file] = stamp, digest
         with suppress(OSError):  # With no cache folder to write to, the next process reads the file again.
