@@ -12,7 +12,6 @@ import torch
 
 import wrapper
 from benchmarks import measures, placement, saved
-from benchmarks.measures import peak_megabytes
 from harness import shared_files
 from harness.ranks import Ranks
 from harness.tensors import distance, noise
@@ -29,10 +28,8 @@ def call(pipe):
     return pipe(**inputs, height=256, width=256, num_inference_steps=2, output_type="latent")[0]
 
 
-def load_and_call(folder):
-    load, results = wrapper.load_pipeline, []  # An idle rank has its imports behind it.
-    absent = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
-    return peak_megabytes(lambda: results.append(call(load(folder, dtype=torch.float32, **absent)))), results[0].numpy()
+def _in_shards(folder):
+    return call(wrapper.load_pipeline(folder, dtype=torch.float32, **placement.absent("flux"))).numpy()
 
 
 def _from_a_file(folder, file):
@@ -78,13 +75,14 @@ def main():
     pipe = diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), *[None] * 5, model)
     with tempfile.TemporaryDirectory() as folder:
         pipe.save_pretrained(folder)
-        peaks, outputs = zip(*ranks.run("U4", load_and_call, folder), strict=True)
+        ranks.run("U4", placement.become_idle, "flux")
+        outputs, peak, _ = placement.watching(ranks, 4, _in_shards, folder)
         ranks.close()
         stock = call(pipe)
         saved.update("files", measure_files(pipe, folder))
     weights = sum(weight.nbytes for weight in model.parameters()) / 1e6
-    result = {"weights": weights, "peak": max(peaks), "distance": max(distance(output, stock) for output in outputs)}
-    print(result, f"{max(peaks) / weights:.3f} of the weights")
+    result = {"weights": weights, "peak": peak / 1e6, "distance": max(distance(output, stock) for output in outputs)}
+    print(result, f"{peak / 1e6 / weights:.3f} of the weights")
     saved.update("loading", result)
 
 

@@ -193,8 +193,8 @@ def _memory_sections():
     weights, peak, error = saved.read("loading").values()
     yield (
         "Loading",
-        f"Of four ranks that load {weights:,.0f} MB of weights and make one call, the busiest rises {peak:,.0f} MB "
-        f"above idle. That is **{peak / weights:.2f}** of the weights. The distance from stock is {error:.0e}.",
+        f"Of four ranks that load {weights:,.0f} MB of weights and make one call, the busiest takes {peak:,.0f} MB "
+        f"of its own. That is **{peak / weights:.2f}** of the weights. The distance from stock is {error:.0e}.",
     )
 
 

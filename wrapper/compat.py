@@ -12,7 +12,7 @@ from diffusers.hooks import ModelHook
 from diffusers.hooks.group_offloading import _is_group_offload_enabled
 from diffusers.loaders import single_file_utils
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from diffusers.modular_pipelines import BlockState, ComponentSpec, LoopSequentialPipelineBlocks, ModularPipelineBlocks
 from torch import Tensor, nn
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir as default_compiler_cache
@@ -44,6 +44,8 @@ COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` puts in front o
 UNCOMPILED_CALL = "_call_impl"  # the method that runs the hooks and the forward
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 LORA_SWITCHES = frozenset({"_active_adapter", "_disable_adapters"})  # of peft's layers
+
+VAE_DECODE, VAE_ENCODE = "_decode", "_encode"  # the methods beneath slicing and the posterior
 
 INTERRUPT = "_interrupt"  # of a pipeline, which users set to stop its loop
 
@@ -253,6 +255,11 @@ def backend_of(processor: object) -> str:
     """The attention backend that has been set on it. Empty if it uses the active one."""
     backend = getattr(processor, "_attention_backend", None) or ""
     return getattr(backend, "value", backend)
+
+
+def set_backend(processor: Any, name: str) -> None:
+    """A model's own method would also change the active backend, in some releases, and logs a warning."""
+    processor._attention_backend = AttentionBackendName(name) if name else None
 
 
 def is_attention_processor(value: object) -> bool:

@@ -31,8 +31,23 @@ TAKING_ONE_PICTURE = (
 # For a pipeline that has no place for a part of some checkpoints: the module and name of ours that has.
 FULLER_PIPELINES = {"WanVideoToVideoPipeline": ("wan.video_to_video", "WanExpertsVideoToVideoPipeline")}
 
+# For a pipeline: the same for one of ours that takes further inputs.
+FURTHER_PIPELINES = {"WanImageToVideoPipeline": ("wan.video_to_video", "WanImageAndVideoToVideoPipeline")}
+
+# A part of the name of each pipeline whose video begins with the picture that it is given.
+_STARTING_FROM_A_PICTURE = ("ImageToVideo", "Image2Video", "I2V", "ImageAndVideoToVideo")
+
+# These keep the frames of a `video` where its `mask` is black, and so can go on from several.
+KEEPING_MASKED_FRAMES = ("WanVACE",)
+
+# By denoiser.
+WITH_FRAMES_BEFORE_CHANNELS = ("CogVideoX", "ConsisID")
+
+# Their tokens are those of several pictures, one after the other.
+STACKING_PICTURES = ("QwenImageLayered",)
+
 # These give the denoiser their picture in further channels, which only some checkpoints have.
-WITH_CHANNELS_FOR_A_PICTURE = ("CogVideoXImageToVideo", "SkyReelsV2ImageToVideo", "WanImageToVideo")
+WITH_CHANNELS_FOR_A_PICTURE = ("CogVideoXImageToVideo", "SkyReelsV2ImageToVideo", "WanImage")
 
 # With `output_type="pt"`, these give what "np" would, with the channels before the rows.
 _GIVING_TENSORS = ("Chroma", "CogVideoX", "Flux", "Mochi", "QwenImage", "StableDiffusionXL", "Wan", "ZImage")
@@ -73,7 +88,11 @@ NEEDED_INPUTS = {
 
 def ignored_inputs(pipeline: str, config: Mapping[str, Any]) -> tuple[str, ...]:
     """Those that a pipeline takes and prepares, and then leaves out for this checkpoint."""
-    return ("last_image",) if pipeline.startswith("WanImageToVideo") and config.get("expand_timesteps") else ()
+    return ("last_image",) if pipeline.startswith("WanImage") and config.get("expand_timesteps") else ()
+
+
+def can_go_on_from_frames(pipeline: str) -> bool:
+    return pipeline.startswith(KEEPING_MASKED_FRAMES) or any(part in pipeline for part in _STARTING_FROM_A_PICTURE)
 
 
 def gives_tensors(pipeline: str) -> bool:

@@ -211,7 +211,7 @@ def test_mistakes_that_need_the_model(ranks, saved, inputs, words, expected, tmp
     line = [*saved("flux"), "--prompt", "a", "--output_directory", tmp_path / "out", "--ulysses_degree", 2]
     for status, screen in ranks.run_uninitialised(2, command, *line, *inputs(words)):
         assert status == 1 and expected in screen and "Traceback" not in screen
-    assert not list(tmp_path.glob("out/*"))
+    assert {path.name for path in tmp_path.glob("out/*")} <= {"index.html"}
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("zimage", "float32"), ("zimage", "bfloat16"), ("wan", "bfloat16")])

@@ -83,6 +83,12 @@ CASES = {
     "wan-ti2v": Case("WanPipeline", wan, _TEXT, _TI2V),
     "wan-ti2v-image": Case("WanImageToVideoPipeline", wan, {**_TEXT, "image": picture}, _TI2V),
     "wan-i2v": Case("WanImageToVideoPipeline", wan, _IMAGE, _I2V),
+    "wan-i2v-two-experts": Case(
+        "WanImageToVideoPipeline",
+        wan,
+        {**_TEXT, "image": picture, "num_inference_steps": 4},
+        {"in_channels": 12, "experts": ("transformer", "transformer_2"), "pipeline": {"boundary_ratio": 0.9}},
+    ),
     "wan-first-last": Case(
         "WanImageToVideoPipeline",
         wan,

@@ -35,6 +35,7 @@ class Batch:
         (), "a folder or a quoted glob gives a result each", metavar="FILE", also=("img_file_path",)
     )
     input_video: str | None = _work(None, "the same", metavar="FILE")
+    continue_video: str | None = _work(None, "a clip that the result begins with, and goes on from", metavar="FILE")
     input: tuple[str, ...] = _work((), "any other picture or video, as in mask_image=mask.png", metavar="NAME=FILE")
     records: str | None = _work(
         None, "a result, or a folder of them, whose records give all that no flag does", metavar="PATH", flag="from"

@@ -16,6 +16,7 @@ from ..engine.declarations import declarations_of
 from ..engine.request import Settings
 from ..errors import UsageError
 from ..hub import split_expert
+from ..inputs.files import CONTINUED
 from ..loading.digests import is_all_here
 from ..results.listing import Entry, read_entries
 from ..results.records import NAMING_WEIGHTS, listed, words_for
@@ -28,6 +29,7 @@ _OF_A_ROW = list(declarations_of(Settings))
 _KNOWN = {*_OF_THE_RUN, *_OF_A_ROW, "prompt", "negative_prompt", "seed", "input"}
 _MOST_RANKS = 4096
 _PUBLISHED = {lora for _, flags in RECIPES.values() for lora in flags.get("lora", ())}  # A recipe brings these anyway.
+_OF_ONE_STRETCH = {"image", "last_image", "video", "mask", CONTINUED, "strength", "windows", "window_prompts"}
 _GOES_WITH = {"lora_scale": "lora", "cache_config": "cache_method", "model_config": "model"}
 
 
@@ -116,6 +118,9 @@ def _row(file: Path, own: dict[str, Any], asked: Namespace, redraws: bool) -> Ro
     prompt = (asked.prompt or own.get("prompt") or [None])[0]
     if prompt is None:
         raise UsageError("It has no prompt. Give --prompt.")
+    if asked.continue_video:  # The record's own start, end and length have had their turn.
+        inputs = [pair for pair in own.get("input", ()) if pair.partition("=")[0] not in _OF_ONE_STRETCH]
+        own = {name: value for name, value in own.items() if name not in _OF_ONE_STRETCH} | {"input": inputs}
     changes = (*_settings(own), *_inputs(file, own, asked, redraws))
     return prompt, own.get("negative_prompt", [None])[0], own.get("seed", [None])[0], changes, "", 0
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import queue
 import statistics
 import threading
 import time
@@ -16,8 +17,11 @@ from typing import TYPE_CHECKING
 from ..engine.recording import context_of
 from ..engine.request import Request
 from ..errors import RankError, RankTimeoutError, StateError, UsageError
+from ..pool.tasks import Progress, Task
 from ..results.folder import Folder, claiming, key, write_whole
+from ..results.long_videos import Handover, LongVideo, Window
 from ..results.page import write_page
+from ..results.previews import Preview
 from ..results.result import Result, encode
 from ..results.stages import Stages, in_words, medians
 from ..screen import say
@@ -25,6 +29,7 @@ from .batch import Batch
 from .progress import Bar
 from .requests import place_of
 from .resuming import Ledger
+from .showing import Showing
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -32,6 +37,7 @@ if TYPE_CHECKING:
 _CALLS_FOR_A_REPLICA = 2  # One runs while the one before it is encoded and saved.
 _FORESEEN = 256  # requests, among which the next prompts are looked for
 _MOST_FIRST_FAILURES = 20  # before any result, after which the cause is taken to be the flags
+_News = queue.SimpleQueue[Progress | Preview | Window | None]
 
 
 class Making:
@@ -51,12 +57,12 @@ class Making:
         self._timings: dict[str, Sequence[float]] = {}  # the seconds of each call, by the result's name
         self._stages: dict[str, Stages] = {}
         self._places: dict[str, int] = {}
-        self._began_at = time.time()
+        self._began_at, self._showing = time.time(), Showing(folder)
 
     def run(self, places: list[int], threads: Executor) -> None:
         """What another command is making is left to it, unless it has died by the end."""
         deadline, self._count = None, len(places)
-        with closing(Bar(len(places))) as self._bar, self._engine.advising(self._batch_size):
+        with closing(Bar(len(places))) as self._bar, closing(self._showing), self._engine.advising(self._batch_size):
             self._engine.warm_up(self._requests[places[0]], self._batch.warmup_calls or 0)
             while places := self._make_free(places, threads):
                 deadline = deadline or time.monotonic() + self._engine.config.timeout
@@ -93,6 +99,7 @@ class Making:
             self._folder.check_is_in_place()
             if self._timings:
                 say(self.write_timings())
+            if self._timings or self._showing.has_written:
                 write_page(self._folder)
 
     def _make_free(self, places: list[int], threads: Executor) -> list[int]:
@@ -124,24 +131,65 @@ class Making:
                     if not (places := self._next_call(claims)):
                         return
                     requests = [self._requests[place] for place in places]
-                    on_step = partial(self._bar.after_step, places[0], len(places))
+                    video, news = self._long_video(requests[0], claims), _News()
                     task = self._engine.submit(
                         requests,
-                        on_step,
+                        news.put,
+                        previews="now and then",
                         iterations=self._batch.num_iterations,
                         topic=requests[0].prompt,
                         later=self._later_prompts(requests[0]),
+                        handover=self._resumed(requests[0], video) if video else None,
                     )
                 try:
+                    self._follow(places, task, news, video)
                     with self._engine.advising(self._batch_size):
                         results = task.future.result()
+                    if video is not None:
+                        self._check_is_as_planned(requests[0], results[0])
                 except Exception as error:
+                    self._engine.cancel(task)
                     self._note_failure(places, error)
                     continue
-                each = len(results) // len(places)
+                finally:
+                    self._showing.after_call(places[0])
+                each, stages = len(results) // len(places), self._engine.stages_of(task)
                 for number, place in enumerate(places):
-                    self._save(place, results[number * each : (number + 1) * each], self._engine.stages_of(task))
+                    self._save(place, results[number * each : (number + 1) * each], stages, video)
                 self._bar.after_results(places[0], len(places))
+
+    def _follow(self, places: list[int], task: Task, news: _News, video: LongVideo | None) -> None:
+        """A call's events, until it has ended."""
+        task.future.add_done_callback(lambda _: news.put(None))
+        while (event := news.get()) is not None:
+            if isinstance(event, Preview):
+                self._showing.after_preview(places[0], event)
+            elif isinstance(event, Window):
+                assert video is not None
+                self._check_is_as_planned(self._requests[places[0]], event.result)
+                video.add(event)
+            else:
+                self._bar.after_step(places[0], len(places), event)
+
+    def _long_video(self, request: Request, claims: ExitStack) -> LongVideo | None:
+        if not (settings := request.settings).has_windows:
+            return None
+        folder = self._folder.path / f"{key(request.name, self._ledger.fingerprint(request))}.unfinished"
+        video = LongVideo(folder, settings.window_count, settings.continued_clip)
+        claims.callback(video.remove_if_empty)
+        return video
+
+    def _resumed(self, request: Request, video: LongVideo) -> Handover | None:
+        if (handover := video.handover()) is not None:
+            count = request.settings.window_count
+            say(f"{place_of(request, self._batch)} goes on at window {handover.windows + 1} of {count}.")
+        return handover
+
+    def _check_is_as_planned(self, request: Request, window: Result) -> None:
+        """A video must not join windows of different weights or inputs."""
+        assert window.recipe is not None
+        if self._ledger.fingerprint_as_made(request, window.recipe) != self._ledger.fingerprint(request):
+            raise UsageError("An input or a LoRA has changed since this run began. Run the command again.")
 
     def _later_prompts(self, request: Request) -> list[list[str]]:
         """Of the next calls with this one's settings, as far as they can be foreseen."""
@@ -192,7 +240,7 @@ class Making:
         may_share = first.settings.may_share_a_call and not self._alone & {places[0], place}
         return len(places) < self._batch_size and is_alike and may_share
 
-    def _save(self, place: int, results: Sequence[Result], stages: Stages) -> None:
+    def _save(self, place: int, results: Sequence[Result], stages: Stages, video: LongVideo | None) -> None:
         """The first of a request's results marks it as finished, so it is written last."""
         request, recipe = self._requests[place], results[0].recipe
         assert recipe is not None
@@ -201,8 +249,11 @@ class Making:
         self._folder.check_is_in_place()
         start = time.perf_counter()
         if self._requests[place].settings.lossless_frames and results[0].pixels.ndim == 4:
-            for number, frame in enumerate(results[0].pixels, 1):
+            for number, frame in enumerate(video.frames(results[0]) if video else results[0].pixels, 1):
                 write_whole(Folder(self._folder.path / stem).path / f"{number:05}.png", encode(Result(frame), {})[0])
+        if video is not None:
+            self._folder.write_new(stem, partial(video.write, results[0], json.dumps(record)), ".mp4")
+            video.remove()
         for number, result in () if self._folder.has(stem) else reversed(list(enumerate(results))):
             self._folder.write_new(f"{stem}.{number + 1}" if number else stem, *encode(result, record))
         self._places[stem], self._stages[stem] = place, {**stages, "file": time.perf_counter() - start}

@@ -16,7 +16,7 @@ from ..engine.declarations import declarations_of
 from ..engine.request import Settings
 from ..errors import UsageError
 from ..hub import commit_of, split_expert
-from ..inputs.files import files_in
+from ..inputs.files import CONTINUED, files_in
 from ..results.folder import RESULT
 from ..server.config import ServerConfig
 from . import flags, xdit
@@ -151,7 +151,7 @@ def _with_our_cache(given: dict[str, Any]) -> dict[str, Any]:
 def _inputs(batch: Batch) -> tuple[dict[str, tuple[str, ...]], EachInput | None]:
     """The files for each of the pipeline's arguments."""
     pairs = [("image", file) for file in batch.input_images]
-    pairs += [("video", batch.input_video)] if batch.input_video else []
+    pairs += [(name, file) for name, file in (("video", batch.input_video), (CONTINUED, batch.continue_video)) if file]
     inputs: dict[str, tuple[str, ...]] = {}
     each_input = None
     for name, file in pairs + [pair.partition("=")[::2] for pair in batch.input]:
@@ -190,5 +190,5 @@ def _idle_flags(command: str, config: EngineConfig, settings: Settings, batch: B
             yield "warmup_calls", "in `verify`"
     elif settings.cache or any(name.endswith("_per_prompt") for name in settings.pipeline_arguments or ()):
         yield "batch_size", "with a cache, or with several results from one call, which a batch would change"
-    elif settings.inputs:
-        yield "batch_size", "with inputs"
+    elif not settings.may_share_a_call:
+        yield "batch_size", "with inputs or windows"

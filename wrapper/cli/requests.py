@@ -25,7 +25,8 @@ def read_requests(options: Options) -> tuple[list[Request], list[str]]:
     prompts = batch.prompt or [""] * (options.command == "plan" and not batch.dataset_path)
     if not options.recorded and bool(prompts) == bool(batch.dataset_path):
         raise UsageError("Give either --prompt or --dataset_path.")
-    for text in (*prompts, *batch.negative_prompt, *(text or "" for row in options.recorded for text in row[:2])):
+    recorded = (text or "" for row in options.recorded for text in row[:2])
+    for text in (*prompts, *batch.negative_prompt, *options.settings.window_prompts, *recorded):
         if NOT_TEXT.search(text):
             raise UsageError(f"The prompt {text!r:.60} is not UTF-8. Set the terminal to that, or use a prompt file.")
     sheet = Sheet(batch, settings)

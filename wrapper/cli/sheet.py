@@ -29,6 +29,8 @@ _KNOWN_COLUMNS = (
     "image",
     "mask_image",
     "video",
+    "continue_video",
+    "window_prompts",
     "lora",
     "lora_scale",
     "scheduler",
@@ -143,6 +145,10 @@ def _change_from(column: str, cell: Any, folder: Path) -> tuple[str, Any]:
             raise UsageError(f"`{column}` {error}.") from None
     if name in ("scheduler", "cache_method"):
         return name, str(cell).strip()
+    if name == "window_prompts":
+        if not all(type(item) is str and not NOT_TEXT.search(item) for item in items):
+            raise UsageError(f"`{column}` must be plain text or, in a JSON line, a list of texts.")
+        return name, tuple(item.strip() for item in items)
     if name == "cache_threshold":
         try:
             return "cache.threshold", Range(float, 0).read(str(cell).replace(",", "."))

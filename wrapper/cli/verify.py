@@ -19,6 +19,8 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
         if len(requests) > 1:
             raise UsageError(f"verify takes one prompt, not {len(requests)}.")
         (request,) = requests
+        if request.settings.has_windows:
+            raise UsageError("verify compares one call. Leave out --windows, --window_prompts and --continue_video.")
         notices += [*engine.check(requests), *engine.choose_layout(request, 1, must_divide=True)]
         announce(engine.layout_in_words, notices)
         with engine.advising():
@@ -40,8 +42,14 @@ def run(options: Options, requests: list[Request], notices: list[str]) -> None:
             path = folder.write_new("verify-cache", *encode(cache.panels, record))
             say(
                 f"The cache was on in both. Against no cache: PSNR {cache.psnr:.1f} dB, speed-up {cache.speed_up:.2f}, "
-                f"with blocks skipped in {cache.skipped_steps[0]} of {cache.skipped_steps[1]} forwards.\n"
+                f"with blocks skipped in {found.skipped_steps[0]} of {found.skipped_steps[1]} forwards.\n"
                 f"{path} shows the result without it, and with it."
+            )
+        if attention := found.attention:
+            path = folder.write_new("verify-attention", *encode(attention.panels, record))
+            say(
+                f"Attention was exact in both. With {options.config.attention_backend}: PSNR {attention.psnr:.1f} dB, "
+                f"speed-up {attention.speed_up:.2f}.\n{path} shows the result without it, and with it."
             )
         if options.config.quantize:
             exact = engine.compare_unquantised(request, found.pixels)

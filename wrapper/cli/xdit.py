@@ -15,7 +15,7 @@ ALTERNATIVES = {
     "output_type": "Results are PNG or MP4 files. For anything else, call wrapper.parallelize(pipe) in a script.",
     "fp8_comms": "--use_fp8_comms scales each token and head, and needs no setting.",
     "gemm|fp8_precision": "Give --model a checkpoint that is already quantised, or --transformer a GGUF file.",
-    "attn|attention|vsa|ssta": "Use --attention_backend, which holds for every layer and step.",
+    "attn|attention|vsa|ssta": "Use --attention_backend, which holds for every layer, and --exact_attention_steps.",
     "vae_": "Use --use_parallel_vae or --enable_tiling.",
     "reshard|memory_efficient": "Use --shard_dit, which loads only each rank's part.",
     "low_cpu_mem": "Use --enable_group_cpu_offload alone.",

@@ -21,6 +21,7 @@ from ..inputs.files import INPUT_ENDINGS
 OWN = frozenset({"prompt", "negative_prompt", "generator", "output_type"})  # that no setting covers
 LoraNames = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Loras = tuple[tuple[str, ...], tuple[float, ...]]  # with their scales
+_COUNTS = {"windows", "exact_attention_steps"}
 _FOR_FILES = ("crf", "lossless_frames")
 # The command's settings that are no argument of a pipeline, or only of some.
 _SETTINGS = [name for name, declared in declarations_of(Settings).items() if not declared.is_argument]
@@ -60,6 +61,8 @@ class Asked:
         loras = whole_loras(settings["lora"], settings.get("lora_scale")) if "lora" in settings else usual_loras
         settings["lora"], settings["lora_scale"] = loras or ((), ())
         settings["sigmas"] = tuple(map(float, settings.get("sigmas", ())))
+        settings["window_prompts"] = _texts(settings.get("window_prompts", ()))
+        settings |= {name: _checked_number(name, settings[name]) for name in settings.keys() & _COUNTS}
         scheduler = settings.pop("scheduler", None)
         if isinstance(scheduler, type) and scheduler.__module__.startswith("diffusers."):
             scheduler = scheduler.__name__
@@ -183,6 +186,20 @@ def _as_settings(cache: object) -> dict[str, Any]:
     if (method := next((name for name, kind in CACHES.items() if type(cache) is kind), None)) is None:
         raise ArgumentTypeError(f"cache must be one such as wrapper.FirstBlockCache(), or False, not {cache!r:.60}.")
     return {"cache_method": method, "cache_config": asdict(cache)}  # type: ignore[call-overload]
+
+
+def _texts(given: Any) -> tuple[str, ...]:
+    texts = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(text, str) for text in texts):
+        raise ArgumentTypeError(f"window_prompts must be a list of texts, not {given!r:.60}.")
+    return texts
+
+
+def _checked_number(name: str, value: object) -> float:
+    try:
+        return NUMBERS[name].read(str(value))
+    except UsageError as error:
+        raise UsageError(f"{name} {error}.", setting=name) from None
 
 
 def _as_files(value: Any) -> tuple[str, ...]:

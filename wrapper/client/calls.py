@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -13,23 +14,33 @@ from ..compat import tree_map_only
 from ..distributed.mesh import current_mesh
 from ..engine import checks
 from ..engine.calls import PipelineCall, call_for
+from ..engine.long_videos import make_windows
 from ..engine.pipeline_spec import PipelineSpec
+from ..engine.pixels import output_type_for
 from ..engine.recording import is_json
 from ..engine.request import Request, Settings
 from ..engine.runner import Job, Listeners, Outcome, Runner
 from ..engine.variants import defaults_of
 from ..errors import ArgumentTypeError, UsageError, WrapperError
 from ..pool.worker import Worker
+from ..results.long_videos import frames_of_the_clip
+from ..results.previews import Preview
 from ..results.records import given
 from ..wrapping.call import stock_class_of
 from ..wrapping.repeating import only_once
 from .arguments import OWN, Asked, GeneratorPlace, in_pythons_words, settings_from
+from .outputs import Output, output_of_preview, output_of_videos
 
 _NOT_DECISIVE = {"return_dict", "callback_on_step_end_tensor_inputs"}
 
 
-class Preview(NamedTuple):
-    output: Any  # like the pipeline's
+class Glimpse(NamedTuple):
+    preview: Preview
+    output_type: str  # of the call
+
+    def output(self) -> Output:
+        """For the caller's process, so that no rank waits for it."""
+        return output_of_preview(*self)
 
 
 class Answer(NamedTuple):
@@ -54,11 +65,17 @@ class Calling:
         named = [_named(runner, item, own) for item, own in zip(self.asked, generators, strict=True)]
         with in_pythons_words():
             job = self._job(runner, named)
-            on_preview = lambda output, _: worker.tell(Preview(output))  # noqa: E731
-            outcome = runner.run(job, Listeners(after_step=worker.after_step, on_preview=on_preview))
-        outputs = _one_for_each(outcome.output, len(named))
-        for output, item, arguments in zip(outputs, self.asked, named, strict=True):
-            _add_records(output, outcome, job.call, item, arguments)
+            kind = job.own.get("output_type") or job.call.pipeline_defaults.get("output_type") or "pil"
+            listeners = Listeners(
+                after_step=worker.after_step, on_preview=lambda item: worker.tell(Glimpse(item, kind))
+            )
+            if job.call.windows is not None:
+                outputs = [_joined_windows(runner, job, listeners, kind)]
+            else:
+                outcome = runner.run(job, listeners)
+                outputs = _one_for_each(outcome.output, len(named))
+                for output, item, arguments in zip(outputs, self.asked, named, strict=True):
+                    _add_records(output, outcome, job.call, item, arguments)
         states = [[generator.get_state() for generator in own] for own in generators]
         return list(map(Answer, outputs, states))
 
@@ -77,7 +94,15 @@ class Calling:
         if call.negative_prompt is not None and own.get("negative_prompt") is None:
             count = len(own["prompt"]) if isinstance(own.get("prompt"), list) else 0
             own["negative_prompt"] = [call.negative_prompt] * count if count else call.negative_prompt
-        return Job(call, own, first.seed, (), self.previews, first.scheduler, first.keeps_users_loras)
+        return Job(
+            call,
+            own,
+            first.seed,
+            (),
+            self.previews,
+            scheduler=first.scheduler,
+            keeps_users_loras=first.keeps_users_loras,
+        )
 
 
 def batch_size(asked: Asked, count: int, worker: Worker) -> int:
@@ -133,6 +158,19 @@ def _check(
         runner.prompt_lengths.check(
             call, [Request(text, negative, 0, settings) for text, negative in texts or [("", None)]]
         )
+
+
+def _joined_windows(runner: Runner, job: Job, listeners: Listeners, output_type: str) -> Any:
+    """Only the rank that is heard keeps the frames."""
+    if output_type == "latent" or any(isinstance(value, list) for value in job.own.values()):
+        raise UsageError("Windows take one prompt and one generator, and give pixels.", setting="windows")
+    job = replace(job, own={**job.own, "output_type": output_type_for(job.call.pipeline_class)})
+    results = [window.result for window in make_windows(runner, job, listeners) if runner.world.should_save]
+    if not results:
+        return None
+    frames = list(frames_of_the_clip(clip, results[0])) if (clip := job.call.settings.continued_clip) else []
+    output = output_of_videos([np.array(frames + [frame for item in results for frame in item.pixels])], output_type)
+    return output if job.call.arguments.get("return_dict", True) else output.to_tuple()
 
 
 def _one_for_each(output: Any, count: int) -> list[Any]:

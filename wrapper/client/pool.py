@@ -147,9 +147,9 @@ class Pool:
 
         Args:
             on_progress: Gets the steps that are done and all steps, on a thread of this process.
-            on_preview: Likewise gets an output like the pipeline's, with an estimate of the result.
-            previews: How many of those. Each costs a step and a decoding, and none is made unless all weights are on
-                the card.
+            on_preview: Likewise gets an output like the pipeline's, with a rough estimate of the result. A video's
+                is small, with a pixel and a frame for each latent.
+            previews: How many of those, evenly spaced. They are nearly free.
 
         Example:
             >>> future = pool.submit("A fox in the snow", on_progress=lambda done, total: print(done, "of", total))
@@ -158,8 +158,8 @@ class Pool:
         def pass_on(event: object) -> None:
             if isinstance(event, Progress) and on_progress:
                 future.later(partial(on_progress, *event))
-            elif isinstance(event, self._calls.Preview) and on_preview:
-                future.later(partial(on_preview, event.output))
+            elif isinstance(event, self._calls.Glimpse) and on_preview:
+                future.later(lambda: on_preview(event.output()))
 
         def finish(ended: Future[Any]) -> None:
             (outcome,) = self._outcomes_of(ended, [waiting])

@@ -15,6 +15,7 @@ from ..traits import SIZED_BY_THEIR_INPUT, frame_rate_of
 from .declarations import declarations_of
 from .pipeline_spec import PipelineSpec
 from .request import NUMBERS, Settings
+from .windows import Windows, windows_for
 
 RATES = ("frame_rate", "fps")  # as pipelines name the argument
 _ARGUMENTS = [name for name, declared in declarations_of(Settings).items() if declared.is_argument]
@@ -31,8 +32,10 @@ class PipelineCall:
     pipeline_defaults: dict[str, Any]
     negative_prompt: str | None  # for a request that has none
     fps: int
+    makes_video: bool
     has_alpha: bool
     commits: dict[str, str | None]  # of each LoRA's source on the hub
+    windows: Windows | None  # unless it is one call that goes on from nothing
 
     def whole(self, negative_prompt: str | None = None) -> dict[str, Any]:
         """Every argument, with the pipeline's defaults, and with the inputs' names for their contents."""
@@ -46,6 +49,8 @@ def call_for(spec: PipelineSpec, asked: Settings) -> PipelineCall:
     settings = with_size(
         spec, asked, with_defaults(_with_recipe(asked, model_defaults), _usable(model_defaults, asked, defaults))
     )
+    fps = _frame_rate(spec, settings)
+    settings, windows = windows_for(spec, asked, settings, fps) if settings.has_windows else (settings, None)
     arguments = _arguments(settings, defaults)
     negative = model_defaults.get("negative_prompt")
     is_read = "negative_prompt" in defaults and not any(name.endswith("prompt_embeds") for name in arguments)
@@ -60,9 +65,11 @@ def call_for(spec: PipelineSpec, asked: Settings) -> PipelineCall:
         arguments,
         defaults,
         negative,
-        _frame_rate(spec, settings),
+        fps,
+        spec.makes_video,
         spec.has_alpha,
         {source: commit_of(source) for source in sources if is_hub_file(source) or looks_like_hub_id(source)},
+        windows,
     )
 
 

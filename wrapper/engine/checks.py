@@ -8,20 +8,22 @@ from typing import Any
 
 from diffusers.models.attention_dispatch import AttentionBackendName
 
+from ..attention.backends import is_approximate, processors_in
 from ..degrees import Degrees, check_shares
 from ..errors import UsageError
 from ..hub import EXPERTS
-from ..inputs.files import is_still, is_video
+from ..inputs.files import CONTINUED, is_still, is_video
 from ..inputs.media import size_of
 from ..loading.checkpoint import check_nothing_is_dropped
 from ..loading.schedulers import scheduler_named
-from ..traits import NEEDED_INPUTS, TAKING_ONE_PICTURE, WITH_CHANNELS_FOR_A_PICTURE, ignored_inputs
+from ..traits import NEEDED_INPUTS, TAKING_ONE_PICTURE, ignored_inputs
 from ..wrapping.division import plan_of
 from .calls import PipelineCall, would_stretch
 from .config import EngineConfig
 from .pipeline_spec import PipelineSpec
 from .request import RequestError, Settings, UnknownArgumentError
 from .variants import defaults_of
+from .windows import check_windows
 
 FOR_SEVERAL_RANKS = ("use_parallel_vae", "shard_dit", "use_fp8_comms", "exchange", "unet_mode")
 
@@ -45,7 +47,9 @@ def check_call(spec: PipelineSpec, call: PipelineCall) -> None:
     settings, name, unit = call.settings, call.pipeline_class.__name__, spec.token_side
     check_nothing_is_dropped(call.pipeline_class, spec.components)
     _check_kinds_of_inputs(settings)
-    unknown = sorted({*settings.inputs, *call.arguments} - call.pipeline_defaults.keys())
+    if CONTINUED in call.arguments:
+        raise RequestError("Give the clip to continue as a file, or its last frame as `image`.", setting=CONTINUED)
+    unknown = sorted({*settings.inputs, *call.arguments} - {*call.pipeline_defaults, CONTINUED})
     if unknown and not spec.takes_any_argument:
         raise UnknownArgumentError(f"{name} takes no `{unknown[0]}`. Leave it out.", setting=unknown[0])
     for side in ("height", "width"):
@@ -67,12 +71,17 @@ def check_call(spec: PipelineSpec, call: PipelineCall) -> None:
     for argument, files in settings.inputs.items():
         for file in files:
             size_of(argument, file)
+    if settings.exact_attention_steps and not is_approximate(spec.config.attention_backend):
+        message = "--exact_attention_steps is for an approximate --attention_backend, such as sage. Leave it out."
+        raise RequestError(message, setting="exact_attention_steps", mentions=["attention_backend"])
+    if call.windows is not None:
+        check_windows(settings, call.windows)
 
 
 def check_nothing_is_lacking(spec: PipelineSpec, call: PipelineCall) -> None:
     """A pipeline would find out only in the middle of its call."""
     name, given = call.pipeline_class.__name__, {*call.settings.inputs, *call.arguments}
-    if spec.is_modular or "latents" in given:
+    if spec.is_modular or given & {"latents", CONTINUED}:
         return
     needed = [argument for part, argument in NEEDED_INPUTS.items() if part in name]
     if lacking := [argument for argument in needed if argument in call.pipeline_defaults.keys() - given]:
@@ -83,17 +92,17 @@ def _check_kinds_of_inputs(settings: Settings) -> None:
     for name, files in settings.inputs.items():
         for file in files:
             if name in ("image", "last_image") and is_video(name, file):
-                raise RequestError(f"{file} is a clip, and `{name}` takes a picture. Use --input_video.", setting=name)
-            if name == "video" and is_still(file):
-                raise RequestError(f"{file} is a picture, and `video` takes a clip. Use --input_images.", setting=name)
+                remedy = "Use --continue_video to go on from it, or --input_video to redraw it."
+                raise RequestError(f"{file} is a clip, and `{name}` takes a picture. {remedy}", setting=name)
+            if name in ("video", CONTINUED) and is_still(file):
+                raise RequestError(f"{file} is a picture, and `{name}` takes a clip. Use --input_images.", setting=name)
 
 
 def _check_inputs_are_read(spec: PipelineSpec, call: PipelineCall) -> None:
     if spec.is_modular:
         return
-    name, settings, denoiser = call.pipeline_class.__name__, spec.shell.config, spec.denoiser.config
-    needs_channels = name.startswith(WITH_CHANNELS_FOR_A_PICTURE) and not settings.get("expand_timesteps")
-    if needs_channels and denoiser["in_channels"] == denoiser["out_channels"]:
+    name, settings = call.pipeline_class.__name__, spec.shell.config
+    if not spec.can_read_a_picture(call.pipeline_class):
         message = "This model makes video from text or from video, and takes no picture. Take its I2V checkpoint."
         raise RequestError(message, setting="image")
     given = {*call.settings.inputs, *(key for key, value in call.arguments.items() if value is not None)}
@@ -165,7 +174,9 @@ def check_guidance(spec: PipelineSpec, call: PipelineCall, negative_prompt: str 
 def idle_settings(spec: PipelineSpec, asked: Settings) -> Iterator[tuple[str, str]]:
     """Each that would have no effect, and when that is so."""
     if not spec.makes_video:
-        yield from ((name, "on pictures") for name in ("fps", "crf", "lossless_frames") if getattr(asked, name))
+        yield from (
+            (name, "on pictures") for name in ("fps", "crf", "lossless_frames", "windows") if getattr(asked, name)
+        )
     if asked.resize_input_images and not asked.inputs:
         yield "resize_input_images", "without an input"
 
@@ -205,6 +216,8 @@ def notices_for_layout(spec: PipelineSpec, degrees: Degrees) -> Iterator[str]:
     if degrees.ranks == degrees.data_parallel_degree:
         for name in filter(lambda name: getattr(config, name), FOR_SEVERAL_RANKS):
             yield f"--{name} has no effect with one rank for each call."
+    if config.attention_backend and not list(processors_in([spec.denoiser])):
+        yield "--attention_backend has no effect on this model, whose attention calls torch's own kernel."
     if config.memory_limit and not config.places_itself:
         yield "--memory_limit has no effect beside a flag for sharding or offloading."
     kept = [name for name in EXPERTS if not getattr(config, name)]

@@ -12,6 +12,7 @@ import torch
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
 
+from ..attention.backends import is_approximate
 from ..devices.current import platform
 from ..distributed.groups import gather_from_all_replicas
 from ..pool.worker import Worker
@@ -21,8 +22,10 @@ from ..runtime.adapter import denoisers_of
 from ..wrapping.repeating import only_once
 from . import preparing
 from .calls import PipelineCall
-from .on_ranks import Text, finite_outcome, job_for
-from .pixels import pixels_of
+from .config import EngineConfig
+from .on_ranks import Text, job_for
+from .pixels import check_is_finite, pixels_of
+from .request import MOST_STEPS
 from .runner import Listeners, Outcome, Runner
 from .text_cache import TextCache
 
@@ -35,13 +38,12 @@ class Cost(NamedTuple):
     stages: Stages  # on the first rank
 
 
-class CacheEffect(NamedTuple):
-    """Of the divided call, against the same with no cache."""
+class Effect(NamedTuple):
+    """Of an approximation in the divided call, against the same call without it."""
 
     psnr: float
-    skipped_steps: tuple[int, int]  # and all steps
     speed_up: float
-    panels: Result
+    panels: Result  # the result without it, and with it
 
 
 class QuantisingEffect(NamedTuple):
@@ -58,7 +60,9 @@ class Comparison:
     alone: Cost
     divided: Cost
     panels: Result  # both results, and their difference, brightened
-    cache: CacheEffect | None
+    cache: Effect | None
+    skipped_steps: tuple[int, int]  # in which the cache left blocks out, and all steps
+    attention: Effect | None  # of an approximate backend, which all other figures are without
     pixels: np.ndarray  # of the divided call
 
 
@@ -66,18 +70,19 @@ class Comparison:
 def compare(call: PipelineCall, texts: Sequence[Text], worker: Worker) -> Comparison:
     """Every rank makes the one-rank result for itself, so that none waits for another beyond the timeout."""
     runner: Runner = worker.subject
+    asked, call = call, _with_exact_attention(call, runner.config)
     with _rounding_differently(runner.pipe, worker.world.device):
         rounded, *_ = _measure(runner, call, texts, warm_up=False)
     preparing.compile_blocks(runner.pipe, runner.config)
     alone, alone_cost, _ = _measure(runner, call, texts, warm_up=runner.config.use_torch_compile)
     preparing.divide(runner.pipe, runner.config)
     divided, cost, outcome = _measure(runner, call, texts, warm_up=True)
-    cache = None
+    cache = attention = None
     if call.settings.cache:
         uncached = replace(call, settings=replace(call.settings, cache_method="none"))
-        exact, exact_cost, _ = _measure(runner, uncached, texts, warm_up=False)
-        both = Result(np.concatenate([exact[0], divided[0]], -2), call.fps).as_bytes()
-        cache = CacheEffect(_psnr(divided, exact), outcome.skipped_steps, exact_cost.seconds / cost.seconds, both)
+        cache = _effect(*_measure(runner, uncached, texts, warm_up=False)[:2], divided, cost, call.fps)
+    if asked is not call:
+        attention = _effect(divided, cost, *_measure(runner, asked, texts, warm_up=True)[:2], call.fps)
 
     own_figures = (_distance(divided, alone), _distance(rounded, alone), cost.seconds, cost.peak_bytes)
     distance, rounding, seconds, peak_bytes = np.max(gather_from_all_replicas(own_figures), 0)
@@ -85,7 +90,9 @@ def compare(call: PipelineCall, texts: Sequence[Text], worker: Worker) -> Compar
     panels = np.concatenate([alone[0], divided[0], difference / max(difference.max(), 1 / 255)], -2)
     worst_cost = Cost(seconds, peak_bytes, cost.stages)
     shown = Result(panels, call.fps, recipe=outcome.recipe, context=outcome.context).as_bytes()
-    return Comparison(distance, rounding, alone_cost, worst_cost, shown, cache, divided)
+    return Comparison(
+        distance, rounding, alone_cost, worst_cost, shown, cache, outcome.skipped_steps, attention, divided
+    )
 
 
 def against_unquantised(
@@ -95,8 +102,20 @@ def against_unquantised(
     gc.collect()
     worker.subject = runner = Runner(config, start, worker.world)
     preparing.divide(runner.pipe, config)
-    exact, *_ = _measure(runner, call, texts, warm_up=False)
+    exact, *_ = _measure(runner, _with_exact_attention(call, config), texts, warm_up=False)
     return QuantisingEffect(_distance(pixels, exact), _psnr(pixels, exact))
+
+
+def _with_exact_attention(call: PipelineCall, config: EngineConfig) -> PipelineCall:
+    """An approximate kernel's errors depend on the layout, and would hide a fault of ours."""
+    if not is_approximate(config.attention_backend):
+        return call
+    return replace(call, settings=replace(call.settings, exact_attention_steps=MOST_STEPS))
+
+
+def _effect(exact: np.ndarray, exact_cost: Cost, rough: np.ndarray, cost: Cost, fps: int) -> Effect:
+    both = Result(np.concatenate([exact[0], rough[0]], -2), fps).as_bytes()
+    return Effect(_psnr(rough, exact), exact_cost.seconds / cost.seconds, both)
 
 
 @contextmanager
@@ -124,7 +143,8 @@ def _measure(
     def make() -> tuple[np.ndarray, Cost, Outcome]:
         platform().reset_peak()
         began, listeners, runner.texts = time.perf_counter(), Listeners(), TextCache()
-        outcome = finite_outcome(runner, job_for(call, texts), listeners)
+        outcome = runner.run(job_for(call, texts), listeners)
+        check_is_finite(outcome.output, texts[0].prompt)
         pixels = pixels_of(outcome.output).cpu().float().numpy()
         cost = Cost(time.perf_counter() - began, platform().peak(), listeners.stopwatch.stop())
         return pixels, cost, outcome._replace(output=None)

@@ -17,6 +17,8 @@ from ..inputs.files import digest_of
 from ..loading.loras import Loras
 from ..pool.dispatcher import Dispatcher
 from ..pool.tasks import Task, message_for
+from ..results.long_videos import Handover
+from ..results.previews import Pace
 from ..results.records import Recipe
 from . import checks, comparison, on_ranks
 from .advice import advising
@@ -196,18 +198,26 @@ class Engine:
         self,
         requests: Sequence[Request],
         on_event: Callable[[Any], None],
-        previews: int = 0,
+        previews: Pace = 0,
         iterations: int = 1,
         topic: Hashable = None,
         later: Iterable[Sequence[str]] = (),
+        handover: Handover | None = None,
     ) -> Task:
         """Queue one call, for requests with the same settings, on the next replica that is free.
 
-        The task's future gives their `Result`s in order. `on_event` gets each step's `Progress`, and each preview.
-        `later` has the prompts of the next calls.
+        The task's future gives their `Result`s in order. `on_event` gets each step's `Progress`, each `Preview`, and
+        each `Window` before the last. `later` has the prompts of the next calls, and `handover` resumes a long video.
         """
         prompts = [list(own) if len(own) > 1 else own[0] for own in dict.fromkeys(map(tuple, later))][:_LOOK_AHEAD]
-        function = partial(on_ranks.make, *self._for_ranks(requests), prompts, previews, iterations)
+        function = partial(
+            on_ranks.make,
+            *self._for_ranks(requests),
+            later_prompts=prompts,
+            previews=previews,
+            iterations=iterations,
+            handover=handover,
+        )
         return self.dispatcher.submit(Task(message_for(function), on_event=on_event, topic=topic))
 
     def cancel(self, task: Task) -> None:
@@ -223,7 +233,8 @@ class Engine:
     def warm_up(self, request: Request, calls: int) -> None:
         """On every replica, and again after each restart."""
         if calls:
-            task = Task(message_for(partial(on_ranks.make, *self._for_ranks([request]), (), 0, calls)), is_for_all=True)
+            function = partial(on_ranks.make, *self._for_ranks([request]), iterations=calls)
+            task = Task(message_for(function), is_for_all=True)
             self.dispatcher.submit(task).future.result()
             self.dispatcher.repeat_after_restarts(task)
 

@@ -104,7 +104,7 @@ class Layouts:
         geometry = self.parts and geometry_of({name: parts.model for name, parts in self.parts.items()})
         vae = decoding_flops(geometry, demand) / speed if geometry else 0
         decoding = (
-            vae / (choice.degrees.replica_ranks if placement.divides_vae else 1)
+            vae / (choice.degrees.replica_ranks if placement.divides_vae or placement.vae_turns > 1 else 1)
             + placement.stage_bytes.get("vae", 0) / pageable
         )
         step, forwards = self.seconds(choice, hardware), branches // choice.degrees.cfg_degree or 1

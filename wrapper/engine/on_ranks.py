@@ -7,20 +7,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from diffusers import DiffusionPipeline
 
 from ..costs import Hardware
 from ..distributed.mesh import current_mesh
 from ..distributed.world import devices_in_words
-from ..errors import UsageError
 from ..pool.worker import Worker
+from ..results.long_videos import Handover
+from ..results.previews import Pace
 from ..results.result import Result
 from ..screen import say, show_notes
 from . import preparing
 from .calls import PipelineCall
 from .config import EngineConfig
-from .pixels import output_type_for, pixels_of, results_of
-from .runner import Job, Listeners, Outcome, Runner
+from .long_videos import make_windows
+from .pixels import output_type_for
+from .runner import Job, Listeners, Runner
 from .text_cache import TextCache
 
 
@@ -58,38 +59,30 @@ def job_for(call: PipelineCall, texts: Sequence[Text], **more: Any) -> Job:
     return Job(call, {**given, "output_type": output_type_for(call.pipeline_class)}, texts[0].seed, **more)
 
 
-def finite_outcome(runner: Runner, job: Job, listeners: Listeners) -> Outcome:
-    if not pixels_of((outcome := runner.run(job, listeners)).output).isfinite().all():
-        message = f"The result for {job.own.get('prompt')!r:.80} is not finite. Try a wider --dtype."
-        raise UsageError(message, setting="dtype")
-    return outcome
-
-
 def make(
     call: PipelineCall,
     texts: Sequence[Text],
-    later_prompts: Sequence[Any],
-    previews: int,
-    iterations: int,
     worker: Worker,
+    later_prompts: Sequence[Any] = (),
+    previews: Pace = 0,
+    iterations: int = 1,
+    handover: Handover | None = None,
 ) -> list[Result]:
-    """Previews reach the caller as events, like the steps."""
+    """Previews reach the caller as events, like the steps. So does each window but the last, which is the result."""
     runner: Runner = worker.subject
-
-    def on_preview(output: Any, pipe: DiffusionPipeline) -> None:
-        worker.tell(results_of(output, pipe, call.fps)[0] if worker.world.should_save else None)
-
     seconds = []
     for iteration in range(iterations):
         if iteration:  # Each is timed as a prompt's first call.
             runner.texts = TextCache()
-        start, listeners = time.perf_counter(), Listeners(after_step=worker.after_step, on_preview=on_preview)
-        outcome = finite_outcome(
-            runner, job_for(call, texts, later_prompts=later_prompts, previews=previews), listeners
-        )
-        results = results_of(outcome.output, outcome.pipe, call.fps) if worker.world.should_save else []
-        outcome = outcome._replace(output=None)  # It may be on the card.
+        start, listeners = time.perf_counter(), Listeners(after_step=worker.after_step, on_preview=worker.tell)
+        job = job_for(call, texts, later_prompts=later_prompts, previews=previews)
+        if call.windows is None:
+            results = runner.results_of(job, listeners, worker.world.should_save)
+        else:
+            for window in make_windows(runner, job, listeners, handover):
+                if window.handover.windows < call.windows.count:
+                    worker.tell(window)
+            results = [window.result]
         seconds.append(time.perf_counter() - start)
-    facts: dict[str, Any] = {"crf": call.settings.crf, "seconds": tuple(seconds), "stages": listeners.stopwatch.stop()}
-    facts |= {"skipped_steps": outcome.skipped_steps, "recipe": outcome.recipe, "context": outcome.context}
-    return [replace(result, **facts) for result in results]
+    stages = listeners.stopwatch.stop()
+    return [replace(result, seconds=tuple(seconds), stages=stages) for result in results]

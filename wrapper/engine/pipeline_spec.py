@@ -15,6 +15,7 @@ from diffusers.configuration_utils import FrozenDict
 from ..degrees import Workload
 from ..errors import UnsupportedError, UsageError
 from ..families import check_is_plan
+from ..inputs.files import CONTINUED
 from ..loading.checkpoint import Checkpoint
 from ..loading.loras import Commits
 from ..memory.choice import read_limit
@@ -23,11 +24,12 @@ from ..plans.geometry import USUAL_FRAMES, Demand, Geometry, first_setting
 from ..plans.registry import register_plan
 from ..plans.sizes import workload_of
 from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
+from ..traits import KEEPING_MASKED_FRAMES, WITH_CHANNELS_FOR_A_PICTURE
 from ..wrapping.call import stock_class_of
 from ..wrapping.division import plan_of
 from .config import EngineConfig
 from .layouts import Layouts, with_quantising
-from .variants import defaults_of, variants_of, with_every_part
+from .variants import defaults_of, variants_of, with_every_part, with_further_ones
 
 
 class PipelineSpec:
@@ -75,12 +77,30 @@ class PipelineSpec:
     def pipeline_class(self, inputs: Collection[str]) -> type[DiffusionPipeline]:
         """The first of its own class and that one's variants that takes all of these arguments."""
         classes = self._variants
+        if CONTINUED in inputs:
+            inputs = {*inputs, *self.inputs_to_go_on} - {CONTINUED}
         return next((each for each in classes if set(inputs) <= defaults_of(each.__call__).keys()), classes[0])
 
     def defaults(self, inputs: Collection[str]) -> dict[str, Any]:
         """Each argument of a call with these inputs. A guider's scale counts as one."""
         own = self._modular_defaults if self.is_modular else defaults_of(self.pipeline_class(inputs).__call__)
         return {**self._guider_defaults, **own}
+
+    def can_read_a_picture(self, pipeline_class: type) -> bool:
+        """False if the class would give it in channels that this checkpoint lacks."""
+        if self.is_modular or not pipeline_class.__name__.startswith(WITH_CHANNELS_FOR_A_PICTURE):
+            return True
+        denoiser = self.denoiser.config
+        return bool(self.shell.config.get("expand_timesteps")) or denoiser["in_channels"] != denoiser["out_channels"]
+
+    @property
+    def keeps_several_frames(self) -> bool:
+        return self._variants[0].__name__.startswith(KEEPING_MASKED_FRAMES)
+
+    @property
+    def inputs_to_go_on(self) -> set[str]:
+        """Those in which a window is given the end of the last."""
+        return {"video", "mask"} if self.keeps_several_frames else {"image"}
 
     @property
     def takes_any_argument(self) -> bool:
@@ -93,7 +113,7 @@ class PipelineSpec:
     def _variants(self) -> list[Any]:
         stock = stock_class_of(self.shell)
         if self.is_modular or self.config.pipeline:
-            return [with_every_part(stock, self.components)]
+            return with_further_ones([with_every_part(stock, self.components)])
         name = stock.__name__.removesuffix("Pipeline")
         if self._is_loaded:
             return [stock, *variants_of(name, self.components)]

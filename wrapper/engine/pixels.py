@@ -9,6 +9,7 @@ from diffusers import DiffusionPipeline, ModularPipeline
 from diffusers.modular_pipelines import PipelineState
 from torch import Tensor
 
+from ..errors import UsageError
 from ..results.result import Result
 from ..traits import gives_tensors
 
@@ -27,6 +28,11 @@ def pixels_of(output: Any) -> Tensor:
     pixels = output[0] if name is None else values[name]
     pixels = pixels.movedim(-3, -1) if isinstance(pixels, Tensor) else torch.from_numpy(np.asarray(pixels))
     return pixels[None] if name == "video" and pixels.ndim == 4 else pixels
+
+
+def check_is_finite(output: Any, prompt: object) -> None:
+    if not pixels_of(output).isfinite().all():
+        raise UsageError(f"The result for {prompt!r:.80} is not finite. Try a wider --dtype.", setting="dtype")
 
 
 def results_of(output: Any, pipe: DiffusionPipeline, fps: int) -> list[Result]:

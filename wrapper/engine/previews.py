@@ -1,57 +1,88 @@
-"""Pictures of a call that is still running.
+"""Pictures of a call that is still running. No model runs for one, so they are nearly free in every placement."""
 
-Only a pipeline knows how to unpack, scale and decode its latents. So a copy of it makes a call of one step, whose
-scheduler returns our estimate of the finished latents.
-"""
-
-import copy
-import functools
+import math
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from diffusers import DiffusionPipeline
-from torch import Tensor
+from PIL.Image import Image
+from torch import Tensor, nn
 
-from ..devices.current import platform
-from ..runtime.adapter import guiders_of
-from ..runtime.features import set_setup, setup_of
-from ..runtime.watching import Step, watching_steps
+from ..compat import tree_leaves
+from ..distributed.world import World
+from ..plans.geometry import Geometry
+from ..reports import note_fallback
+from ..results.previews import Pace, Preview
+from ..runtime.adapter import denoisers_of
+from ..runtime.generation import IN_CALLBACK, as_current
+from ..runtime.watching import Step, Watcher
+from ..traits import SIZED_BY_THEIR_INPUT, STACKING_PICTURES
+from .calls import PipelineCall
+from .latents import as_maps, finished_latents, fit_colours
 
-
-def is_due(step: Step, count: int) -> bool:
-    """For `count` of them, evenly spaced between the start and the end."""
-    return (
-        step.done < step.total and step.done * (count + 1) // step.total > (step.done - 1) * (count + 1) // step.total
-    )
-
-
-def preview(pipe: DiffusionPipeline, arguments: dict[str, Any], step: Step, has_strength: bool) -> Any:
-    """The pipeline's output. It leaves the running call as it was."""
-    twin, scheduler, estimate = copy.copy(pipe), copy.deepcopy(step.scheduler), _finished_latents(step)
-
-    @functools.wraps(step.scheduler.step)  # Pipelines read its signature.
-    def jump(*_: Any, **__: Any) -> Any:
-        if isinstance(step.output, tuple):
-            return estimate, *step.output[1:]
-        return type(step.output)(**{**step.output, "prev_sample": estimate})
-
-    scheduler.step = jump
-    set_setup(twin, setup_of(pipe).without(lambda feature: feature.remembers_steps))  # It would start a cache anew.
-    vars(twin).update(scheduler=scheduler, **copy.deepcopy(guiders_of(pipe)))
-    changes: dict[str, Any] = dict.fromkeys(
-        arguments.keys() & {"callback_on_step_end", "generator", "sigmas", "timesteps"}
-    )
-    changes["num_inference_steps"] = 1
-    if isinstance(generator := arguments.get("generator"), torch.Generator):
-        changes["generator"] = torch.Generator().manual_seed(generator.initial_seed())
-    with watching_steps(), platform().forked_random_state():
-        return twin(**arguments | changes | ({"strength": 1.0} if has_strength else {}))
+_PAUSE_SECONDS = 2  # between those that come now and then
 
 
-def _finished_latents(step: Step) -> Tensor:
-    scheduler, latents = step.scheduler, step.output[0]
-    if len(step.output) > 1 and isinstance(step.output[1], Tensor):  # The scheduler has an estimate of its own.
-        return step.output[1].to(latents.dtype)
-    if "FlowMatch" in type(scheduler).__name__ or scheduler.config.get("prediction_type") == "flow_prediction":
-        return (latents - float(scheduler.sigmas[scheduler.step_index]) * step.prediction).to(latents.dtype)
-    return latents
+class Previewer:
+    """For all of a rank's calls."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._colours: WeakKeyDictionary[nn.Module, Tensor | None] = WeakKeyDictionary()  # for each VAE
+        self._last_at = -math.inf
+
+    def watcher(
+        self, pipe: DiffusionPipeline, call: PipelineCall, arguments: Mapping[str, Any], show: Callable[[Preview], None]
+    ) -> Watcher:
+        """All ranks come here before the call. What it returns shows a step, on the rank that is heard."""
+        geometry = Geometry(denoisers_of(pipe)[0], getattr(pipe, "vae", None))
+        whole, name = {**call.pipeline_defaults, **arguments}, call.pipeline_class.__name__
+        colours = (
+            None if geometry.vae is None or name.startswith(STACKING_PICTURES) else self._colours_of(pipe, geometry)
+        )
+        frames, shapes = whole.get("num_frames") if call.makes_video else 1, _shapes(name, whole, geometry)
+        fps = call.fps / geometry.frames_per_token if call.makes_video else None
+
+        def show_step(step: Step) -> None:
+            if not self._world.should_save:
+                return
+            is_readable = colours is not None and isinstance(step.output[0], Tensor)
+            maps = as_maps(finished_latents(step).float(), geometry, frames, shapes) if is_readable else None
+            if colours is None or maps is None:
+                return note_fallback("This pipeline has no previews, since only it can read its latents.")
+            mixed = maps.movedim(2, -1) @ colours[:-1] + colours[-1]  # (results, frames, rows, columns, 3)
+            pixels = (127.5 * (mixed + 1)).clamp(0, 255).round().to(torch.uint8).cpu().numpy()
+            show(Preview(pixels, geometry.latent_side, fps))
+            self._last_at = time.monotonic()
+
+        return show_step
+
+    def is_due(self, done: int, total: int, pace: Pace) -> bool:
+        if done >= total:  # The result itself is near.
+            return False
+        if pace == "now and then":
+            return time.monotonic() - self._last_at > _PAUSE_SECONDS
+        return done * (pace + 1) // total > (done - 1) * (pace + 1) // total
+
+    def _colours_of(self, pipe: DiffusionPipeline, geometry: Geometry) -> Tensor | None:
+        if geometry.vae not in self._colours:
+            try:
+                with as_current(IN_CALLBACK):  # Each rank decodes alone, so that a failure is its own.
+                    self._colours[geometry.vae] = fit_colours(geometry, self._world.device)
+            except Exception:  # The VAE needs more than latents, which is no reason to lose the result.
+                self._colours[geometry.vae] = None
+            if isinstance(pipe, DiffusionPipeline):
+                pipe.maybe_free_model_hooks()  # Model offloading would leave the VAE on the card.
+        return self._colours[geometry.vae]
+
+
+def _shapes(pipeline: str, arguments: Mapping[str, Any], geometry: Geometry) -> list[float]:
+    """The heights over the widths that the result may have."""
+    pictures = [leaf for leaf in tree_leaves(arguments.get("image")) if isinstance(leaf, Image)]
+    if pictures and pipeline.startswith(SIZED_BY_THEIR_INPUT) and not arguments.get("height"):
+        return [picture.height / picture.width for picture in pictures]
+    height, width = geometry.usual_size(arguments)
+    return [height / width]

@@ -40,6 +40,10 @@ class PromptLengths:
             for name, texts in columns.items():
                 if any(texts) and (found := _first_unread(texts, self._readers_of(name, whole))):
                     raise _refusal(name, requests[found[0]], *found[1:], whole)
+            if asked.window_prompts and (
+                found := _first_unread(asked.window_prompts, self._readers_of("prompt", whole))
+            ):
+                raise _refusal(f"prompt of window {found[0] + 2}", requests[0], *found[1:], whole, "window_prompts")
 
     @functools.cached_property
     def _probe(self) -> TextProbe:
@@ -75,12 +79,14 @@ def _first_unread(texts: Sequence[str | None], readers: list[Reader]) -> tuple[i
     return None
 
 
-def _refusal(name: str, request: Request, tokens: int, limit: int, whole: Mapping[str, Any]) -> RequestError:
+def _refusal(
+    name: str, request: Request, tokens: int, limit: int, whole: Mapping[str, Any], setting: str = ""
+) -> RequestError:
     longer = "give a larger --max_sequence_length if the model takes one, " if "max_sequence_length" in whole else ""
     error = RequestError(
         f"The {name.replace('_', ' ')} has {tokens:,} tokens, and the model reads only the first {limit:,}. "
         f"Shorten it, {longer}or give --truncate_prompts to have its end dropped.",
-        setting=name,
+        setting=setting or name,
         mentions=["max_sequence_length", "truncate_prompts"],
     )
     error.request = request

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 from ..cache.settings import CACHES, Cache
 from ..errors import UsageError
+from ..inputs.files import CONTINUED
 from .declarations import Range, declarations_of, declaring, json_object
 
 SEED = Range(int, 0, 2**64 - 1)
+MOST_STEPS = 10_000
 _INPUTS = frozenset({"image", "mask_image", "video"})  # that choose among a checkpoint's pipelines
 _MOST_PIXELS = 8192**2  # of a picture or a frame
 _MOST_VIDEO_PIXELS = 2**32
@@ -28,7 +30,13 @@ class Settings:
     height: int | None = _argument(None, "in pixels", limit=_SIDE)
     width: int | None = _argument(None, "in pixels", limit=_SIDE)
     num_frames: int | None = _argument(None, "to make, or to read", limit=Range(int, 1, 10_000), is_for_videos=True)
-    num_inference_steps: int | None = _argument(None, "of denoising", limit=Range(int, 1, 10_000))
+    windows: int | None = _setting(
+        None, "runs of --num_frames, each from the end of the last", limit=Range(int, 1, 1000), is_for_videos=True
+    )
+    window_prompts: tuple[str, ...] = _setting(
+        (), "for the second window and those after it. The last one holds to the end", metavar="TEXT"
+    )
+    num_inference_steps: int | None = _argument(None, "of denoising", limit=Range(int, 1, MOST_STEPS))
     max_sequence_length: int | None = _argument(None, "tokens at which a prompt is cut", limit=Range(int, 1, 100_000))
     guidance_scale: float | None = _argument(None, "how closely to follow the prompt", limit=_SCALE)
     guidance_scale_2: float | None = _argument(None, "the same for a second expert", limit=_SCALE)
@@ -62,6 +70,11 @@ class Settings:
     cache_config: Mapping[str, Any] | None = _approximation(
         None, "with our names or cache-dit's", read=json_object, metavar="JSON"
     )
+    exact_attention_steps: int | None = _approximation(
+        None,
+        "first steps that an approximate --attention_backend leaves exact",
+        limit=Range(int, 0, MOST_STEPS),
+    )
     inputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the files for each picture or video argument
 
     def __post_init__(self) -> None:
@@ -78,13 +91,29 @@ class Settings:
             raise UsageError(f"The command sets `{own[0]}` itself. Leave it out.", setting=own[0])
         if self.sigmas and self.num_inference_steps not in (None, len(self.sigmas)):
             raise UsageError("Give one of --sigmas for each step.", setting="sigmas")
+        if (count := len(self.window_prompts)) >= self.window_count:
+            message = f"--prompt is the first window's, so {count} --window_prompts need {count + 1} --windows."
+            raise UsageError(message, setting="window_prompts", mentions=["windows", "prompt"])
         _ = self.cache  # For its errors.
 
     @property
     def may_share_a_call(self) -> bool:
         """A list of pictures means something else to each pipeline, and a cache decides for a whole batch."""
         has_several = any(name.endswith("_per_prompt") for name in self.pipeline_arguments or ())
-        return not (self.inputs or self.cache or has_several)
+        return not (self.inputs or self.cache or has_several or self.has_windows)
+
+    @property
+    def window_count(self) -> int:
+        return self.windows or 1 + len(self.window_prompts)
+
+    @property
+    def continued_clip(self) -> str | None:
+        return next(iter(self.inputs.get(CONTINUED, ())), None)
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether any call goes on from earlier frames."""
+        return self.window_count > 1 or CONTINUED in self.inputs
 
     @property
     def input_names(self) -> set[str]:

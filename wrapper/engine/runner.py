@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from diffusers import DiffusionPipeline
 
+from ..attention.backends import exact_at_first
 from ..cache.feature import cache_summary, disable_cache, enable_cache
 from ..costs import ASSUMED, Hardware
 from ..distributed.measuring import measure_speeds
@@ -24,8 +25,10 @@ from ..memory.choice import read_limit
 from ..memory.machine import Limits
 from ..memory.mapped_files import check_files_are_unchanged
 from ..memory.placement import limits_with, moves_weights, place_within, placing_of
+from ..results.previews import Pace, Preview
 from ..results.records import Recipe
-from ..runtime.adapter import denoisers_of, guiders_of, has_callback, models_of
+from ..results.result import Result
+from ..runtime.adapter import denoisers_of, guiders_of, has_callback, models_of, stepping_models_of
 from ..runtime.features import set_setup, setup_of
 from ..runtime.hooks import Hook, attached
 from ..runtime.watching import Step, Watcher, watching_steps
@@ -36,7 +39,8 @@ from .calls import PipelineCall
 from .config import EngineConfig
 from .contents import LoadedContents
 from .pipeline_spec import PipelineSpec, checkpoint_of
-from .previews import is_due, preview
+from .pixels import check_is_finite, results_of
+from .previews import Previewer
 from .prompt_lengths import PromptLengths
 from .recording import context_of, recipe_of
 from .stopwatch import Stopwatch
@@ -50,7 +54,10 @@ class Job:
     own: Mapping[str, Any]  # the arguments that requests with the same settings do not share, such as the prompts
     seed: int  # of torch's own generators, from which a few pipelines draw even if they are given one
     later_prompts: Sequence[Any] = ()  # of the next calls, which are encoded while the encoders have the card
-    previews: int = 0
+    previews: Pace = 0
+    # Only a window of a longer video has these.
+    inputs: Mapping[str, Any] | None = None  # in place of those in the settings' files
+    window: int = 0
     # Only a pool's call has these.
     scheduler: Any = None  # an object or a class
     keeps_users_loras: bool = False  # those that its function or an apply has loaded
@@ -68,7 +75,7 @@ class Outcome(NamedTuple):
 class Listeners:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     after_step: Watcher = lambda _: None
-    on_preview: Callable[[Any, DiffusionPipeline], None] = lambda *_: None
+    on_preview: Callable[[Preview], None] = lambda _: None
 
 
 class Runner:
@@ -84,7 +91,7 @@ class Runner:
         hide_progress_bars(self.pipe)
         # None once the user's code has had the pipeline, since that may change how text is encoded.
         self.texts = None if config.loader else TextCache()
-        self._loras = Loras(self.pipe)
+        self._previewer, self._loras = Previewer(world), Loras(self.pipe)
         self._loras.lasting.update(start.loras)
         for lora in start.loras:
             self._contents.use_loras(self._loras, [lora], (), start.commits)
@@ -135,9 +142,12 @@ class Runner:
         call, stopwatch, models = job.call, listeners.stopwatch, models_of(self.pipe).values()
         settings = call.settings
 
-        def show(step: Step) -> None:
-            if is_due(step, job.previews) and not moves_weights(pipe):  # Moving the models would take too long.
-                listeners.on_preview(preview(pipe, arguments, step, "strength" in call.pipeline_defaults), pipe)
+        def after_step(step: Step) -> None:
+            windows = call.windows.count if call.windows else 1
+            done, total = job.window * step.total + step.done, windows * step.total
+            listeners.after_step(step._replace(done=done, total=total))
+            if show is not None and self._previewer.is_due(done, total, job.previews):
+                show(step)
 
         self._contents.check_model(models, self.start.may_reload)
         with stopwatch.during("inputs"):
@@ -147,15 +157,18 @@ class Runner:
                 self._contents.use_loras(self._loras, settings.lora, settings.lora_scale, call.commits)
             files = {name: [Upload.from_disk(file) for file in own] for name, own in settings.inputs.items()}
             size = (settings.width or 0, settings.height or 0) if settings.resize_input_images else None
-            arguments = {**call.arguments, **read_inputs(files, size, settings.num_frames, call.has_alpha), **job.own}
+            inputs = read_inputs(files, size, settings.num_frames, call.has_alpha) if job.inputs is None else job.inputs
+            arguments = {**call.arguments, **inputs, **job.own}
             pipe = self._pipeline_for(job, arguments)
+            show = self._previewer.watcher(pipe, call, arguments, listeners.on_preview) if job.previews else None
         if has_callback(arguments):
             self.texts = None
         torch.manual_seed(job.seed)
         try:
             with (
                 attached(self._hooks(pipe, arguments, job, stopwatch)),
-                watching_steps(listeners.after_step, show, stopwatch.after_step),
+                exact_at_first(stepping_models_of(pipe), settings.exact_attention_steps or 0) as count_step,
+                watching_steps(after_step, lambda step: count_step(step.done), stopwatch.after_step),
             ):
                 output = pipe(**arguments)
         except Exception as error:
@@ -168,6 +181,14 @@ class Runner:
         branches, mesh = cache_summary(pipe) if settings.cache else [], current_mesh()
         skipped = sum(len(branch.skipped_steps) for branch in branches), sum(branch.steps for branch in branches)
         return Outcome(output, pipe, recipe, context_of(mesh.degrees, mesh.replica_grid.shares.weights), skipped)
+
+    def results_of(self, job: Job, listeners: Listeners, is_heard: bool = True) -> list[Result]:
+        """As bytes on the host. A rank that is not heard only checks them."""
+        outcome, call = self.run(job, listeners), job.call
+        check_is_finite(outcome.output, job.own.get("prompt"))
+        facts: dict[str, Any] = {"recipe": outcome.recipe, "context": outcome.context, "crf": call.settings.crf}
+        results = results_of(outcome.output, outcome.pipe, call.fps) if is_heard else []
+        return [replace(result, **facts, skipped_steps=outcome.skipped_steps) for result in results]
 
     def _pipeline_for(self, job: Job, arguments: dict[str, Any]) -> DiffusionPipeline:
         """Another over the same models, if the call needs anything of its own. It may take an argument for that."""

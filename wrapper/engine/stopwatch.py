@@ -18,6 +18,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self._platform = platform()
         self._marks: list[tuple[str, Mark]] = []  # each stage that has begun, and when
+        self._seconds: dict[str, float] = defaultdict(float)
         self._has_steps_left = True
         self._begin("denoising")
 
@@ -48,12 +49,12 @@ class Stopwatch:
         self._begin("decoding")
 
     def stop(self) -> dict[str, float]:
-        """For when the pixels have reached the host, and the card is idle."""
-        self._begin("")
-        seconds: dict[str, float] = defaultdict(float)
+        """For when the pixels have reached the host, and the card is idle. Another window's time then adds to it."""
+        self._begin("denoising")
         for (stage, start), (_, end) in itertools.pairwise(self._marks):
-            seconds[stage] += self._platform.seconds_between(start, end)
-        return dict(seconds)
+            self._seconds[stage] += self._platform.seconds_between(start, end)
+        self._marks, self._has_steps_left = self._marks[-1:], True
+        return dict(self._seconds)
 
     def _begin(self, stage: str) -> None:
         self._marks.append((stage, self._platform.mark()))

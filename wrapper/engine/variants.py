@@ -10,7 +10,7 @@ import diffusers
 from diffusers import DiffusionPipeline
 
 from ..loading.checkpoint import dropped_by
-from ..traits import FULLER_PIPELINES
+from ..traits import FULLER_PIPELINES, FURTHER_PIPELINES
 
 _VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
 
@@ -18,14 +18,18 @@ _VARIANTS = ("", "Img2Img", "ImageToVideo", "VideoToVideo", "Inpaint")
 def variants_of(stem: str, components: Collection[str]) -> list[Any]:
     """For a class's name without "Pipeline", from the one with the fewest inputs."""
     found = (getattr(diffusers, f"{stem}{variant}Pipeline", None) for variant in _VARIANTS)
-    return [with_every_part(each, components) for each in found if each is not None]
+    return with_further_ones([with_every_part(each, components) for each in found if each is not None])
 
 
 def with_every_part(stock: type, components: Collection[str]) -> type:
-    if stock.__name__ not in FULLER_PIPELINES or not dropped_by(stock, components):
-        return stock
-    module, name = FULLER_PIPELINES[stock.__name__]
-    return getattr(importlib.import_module(f"..{module}", __package__), name)
+    is_lacking = stock.__name__ in FULLER_PIPELINES and dropped_by(stock, components)
+    return _our_class(*FULLER_PIPELINES[stock.__name__]) if is_lacking else stock
+
+
+def with_further_ones(classes: list[Any]) -> list[Any]:
+    """Ours come last, so that they are chosen only for inputs that no stock one takes."""
+    names = (each.__name__ for each in classes)
+    return classes + [_our_class(*FURTHER_PIPELINES[name]) for name in names if name in FURTHER_PIPELINES]
 
 
 def variant_of(pipe: DiffusionPipeline, pipeline_class: type[DiffusionPipeline]) -> DiffusionPipeline:
@@ -41,3 +45,7 @@ def defaults_of(function: Callable[..., object]) -> dict[str, Any]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     named = [item for item in parameters if item.kind is not item.VAR_KEYWORD]
     return {item.name: None if item.default is item.empty else item.default for item in named}
+
+
+def _our_class(module: str, name: str) -> type:
+    return getattr(importlib.import_module(f"..{module}", __package__), name)

@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..loading.digests import sha256_of
 
 INPUT_ENDINGS = ("image", "images", "video", "mask")  # of the names of arguments that take files
+CONTINUED = "continue_video"  # the input that a result begins with, and goes on from. No pipeline takes it.
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
 _VIDEOS = (".mp4", ".mov", ".mkv", ".webm", ".avi")
 

@@ -11,18 +11,23 @@ from PIL import Image, ImageOps
 from ..errors import UsageError
 from .files import is_video, open_input
 from .pictures import as_mask, on_white, read_picture, shown_size
-from .videos import as_shown, frames_of
+from .videos import as_shown, frames_at_rate, frames_of
 
 
 def read_inputs(
-    inputs: Mapping[str, Sequence[str]], crop_to: tuple[int, int] | None, most_frames: int | None, with_alpha: bool
+    inputs: Mapping[str, Sequence[str]],
+    crop_to: tuple[int, int] | None,
+    most_frames: int | None,
+    with_alpha: bool,
+    first_frame: int = 0,
 ) -> dict[str, Any]:
     """Each argument's picture or frames, or a list of them. `with_alpha` is for a model whose `image` is RGBA."""
 
     def read(name: str, file: str) -> Any:
         with _reading(name, file):
             if is_video(name, file):
-                return [cropped(as_shown(frame)) for frame in itertools.islice(frames_of(file), most_frames)]
+                frames = itertools.islice(frames_of(file), first_frame, most_frames and first_frame + most_frames)
+                return [cropped(as_shown(frame)) for frame in frames]
             with open_input(file) as opened:
                 picture = read_picture(opened)
         if "mask" in name:
@@ -43,6 +48,12 @@ def size_of(name: str, file: str) -> tuple[int, int]:
             return as_shown(next(frames_of(file))).size
         with open_input(file) as opened:
             return shown_size(opened)
+
+
+def length_of(name: str, file: str, fps: int | None = None) -> int:
+    """A clip's frames or, with a rate, as many as take its time."""
+    with _reading(name, file):
+        return sum(times for _, times in frames_at_rate(file, fps)) if fps else sum(1 for _ in frames_of(file))
 
 
 @contextmanager

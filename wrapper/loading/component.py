@@ -87,6 +87,7 @@ class Component:
     @torch.inference_mode(False)
     def load(self) -> Any:
         """On the host, where all ranks of a machine share it. A weight that runs as it is stored is only mapped."""
+        vars(self).pop("empty", None)  # The real model takes its room, which Python would never give back.
         files = self._files(download=True) if self.has_known_size else []
         if not files:
             return self._by_its_own_loader()

@@ -115,9 +115,7 @@ def load_on_host(
     """Unwrapped. Before any weight is downloaded, it raises if the card or the RAM is too small."""
     warnings.filterwarnings("ignore", "`torch_dtype`")  # The oldest diffusers that we support ignores `dtype`.
     checkpoint.check()
-    known = checkpoint.empty_models() | {name: part for name, part in given.items() if isinstance(part, nn.Module)}
-    if limit < inf and known.keys() & DENOISERS:
-        choose(sizes_of(unwrapped_parts(known), demand, current_mesh().degrees), Machine(limit))
+    _check_card_has_room(checkpoint, given, limit, demand)
     checkpoint.check_host_has_room()
     models = diffusers.utils.logging.tqdm(checkpoint.models.items(), desc="Loading weights")
     parts = {name: component.load() for name, component in models} | dict(given)
@@ -141,6 +139,12 @@ def hide_progress_bars(pipe: DiffusionPipeline | ModularPipeline | None = None, 
                 block.set_progress_bar_config(disable=True)
     elif pipe is not None:
         pipe.set_progress_bar_config(disable=True)
+
+
+def _check_card_has_room(checkpoint: Checkpoint, given: Mapping[str, Any], limit: float, demand: Demand) -> None:
+    known = checkpoint.empty_models() | {name: part for name, part in given.items() if isinstance(part, nn.Module)}
+    if limit < inf and known.keys() & DENOISERS:
+        choose(sizes_of(unwrapped_parts(known), demand, current_mesh().degrees), Machine(limit))
 
 
 def _classic(checkpoint: Checkpoint, parts: dict[str, Any]) -> DiffusionPipeline:

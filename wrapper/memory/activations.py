@@ -45,6 +45,14 @@ def of_vae(geometry: Geometry, demand: Demand) -> tuple[int, int]:
     return maps, _PIXEL_COPIES * 3 * 4 * pixels * demand.frames * demand.batch
 
 
+def of_encoding(geometry: Geometry, demand: Demand) -> int:
+    """For the maps of a VAE that takes frames, and keeps only its last ones. They are smaller than the decoder's."""
+    side = _LATENT_SIDE * geometry.latent_side
+    channels = (geometry.vae.config.get("in_channels") or 3) // (geometry.vae.config.get("patch_size") or 1) ** 2
+    shape = 1, channels, min(demand.frames, 1 + 3 * geometry.frames_per_token), side, side
+    return _trial(geometry.vae, "encode", shape)[0] * demand.height * demand.width // side**2
+
+
 def decoding_flops(geometry: Geometry, demand: Demand) -> float:
     """Those of its convolutions, which are nearly all."""
     if not demand.height or not hasattr(geometry.vae, "decode"):
@@ -62,22 +70,27 @@ def _trial_of(geometry: Geometry, demand: Demand) -> tuple[int, int]:
     vae = geometry.vae
     is_video = any(isinstance(layer, nn.Conv3d) for layer in vae.modules())
     frames = [geometry.latent_frames(demand.frames)] if is_video else []
-    shape = (1, geometry.latent_channels, *frames, _LATENT_SIDE, _LATENT_SIDE)
-    is_upcast = vae.dtype == torch.float16 and vae.config.get("force_upcast")
+    return _trial(vae, "decode", (1, geometry.latent_channels, *frames, _LATENT_SIDE, _LATENT_SIDE))
+
+
+def _trial(vae: Any, method: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    """Its peak, and its operations."""
+    dtype = torch.float32 if vae.dtype == torch.float16 and vae.config.get("force_upcast") else vae.dtype
     kind: Any = type(vae)
-    return _decoding_trial(kind, json.dumps(vae.config, default=str), torch.float32 if is_upcast else vae.dtype, shape)
+    return _on_the_meta_device(kind, json.dumps(vae.config, default=str), dtype, method, shape)
 
 
 @functools.lru_cache(64)
-def _decoding_trial(vae_class: Any, config: str, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[int, int]:
-    """Its peak, and its operations."""
+def _on_the_meta_device(
+    vae_class: Any, config: str, dtype: torch.dtype, method: str, shape: tuple[int, ...]
+) -> tuple[int, int]:
     try:
         with torch.device("meta"), torch.random.fork_rng([]):
-            vae, latents = (
+            vae, sample = (
                 nn.Module.to(vae_class.from_config(json.loads(config)), dtype),
                 torch.empty(shape, dtype=dtype),
             )
-            tally = _tallied(lambda: vae.decode(latents))
+            tally = _tallied(lambda: getattr(vae, method)(sample))
     except Exception:  # It reads values or needs more than latents. A call that finds too little room steps down.
         return 0, 0
     return tally.peak, tally.flops

@@ -16,6 +16,7 @@ Role = Literal["expert", "companion", "encoder", "other"]
 Kind = Literal["resident", "in turn", "modulation ahead", "shards", "streamed"]
 
 RESERVE = 0.08  # of the limit, for the allocator's fragments and the libraries' workspaces
+VAE_TURNS = (2, 4, 8)  # in which it may work on a rank's bands
 _BLOCKS_IN_FLIGHT = 2  # when they are streamed: one runs while the next arrives
 _BLOCKS_GATHERED = 3  # when they are sharded: those two, and the buffer that the second arrives in
 _UNITS = {"KB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
@@ -30,6 +31,7 @@ class ModelSize:
     modulation: tuple[int, ...] = ()  # of each block, the weights whose outputs can be computed ahead
     activations: int = 0
     divided_activations: int | None = None  # of a VAE that can be cut into bands
+    activations_in_turns: tuple[int, ...] = ()  # of one that can also take those in turn, for each of VAE_TURNS
 
     @property
     def denoises(self) -> bool:
@@ -57,6 +59,7 @@ class Placement:
     kind: Kind
     peak: int  # of a rank's card, with the reserve
     divides_vae: bool = False
+    vae_turns: int = 1  # With more, each rank works on that many bands, one after the other.
     modulates_ahead: bool = False
     # For each model: which of its blocks are on the card while it runs, and how much other models may keep there.
     kept: Mapping[str, frozenset[int]] = field(default_factory=dict)
@@ -82,6 +85,7 @@ class Placement:
             "streamed": ", ".join([streamed, *ahead, f"and {in_turn}"]),
         }
         vae = "; the VAE is divided" if self.divides_vae else ""
+        vae += f"; the VAE works on bands in {self.vae_turns} turns" if self.vae_turns > 1 else ""
         return f"{how[self.kind]}{vae} (peak about {in_words(self.peak)})"
 
 
@@ -110,21 +114,22 @@ def plan_call(
 def choose(models: Mapping[str, ModelSize], machine: Machine) -> Placement:
     """The fastest placement that fits. Raises UsageError, with the size needed, if none does."""
     room = machine.limit * (1 - RESERVE)
-    fitting = [each for each in _candidates(models, machine, room) if each.peak <= room]
-    if not fitting:
-        least = least_peak(models, machine)
-        raise UsageError(
-            f"This call needs about {in_words(least)} of each card, even with every block streamed, and the limit is "
-            f"{in_words(machine.limit)}. Try a smaller size or batch, more ranks, or --enable_tiling for the VAE. If "
-            "the card has more room than that, raise the memory limit.",
-            mentions=["enable_tiling"],
-        )
-    best = min(fitting, key=lambda each: each.step_seconds)  # Of equals, the first moves the least.
-    return replace(best, peak=ceil(best.peak / (1 - RESERVE)))
+    for turns, sizes in _with_each_count_of_turns(models):
+        if fitting := [each for each in _candidates(sizes, machine, room) if each.peak <= room]:
+            best = min(fitting, key=lambda each: each.step_seconds)  # Of equals, the first moves the least.
+            return replace(best, peak=ceil(best.peak / (1 - RESERVE)), vae_turns=turns)
+    raise UsageError(
+        f"This call needs about {in_words(least_peak(models, machine))} of each card, even with every block streamed, "
+        f"and the limit is {in_words(machine.limit)}. Try a smaller size or batch, more ranks, or --enable_tiling for "
+        "the VAE. If the card has more room than that, raise the memory limit.",
+        mentions=["enable_tiling"],
+    )
 
 
 def least_peak(models: Mapping[str, ModelSize], machine: Machine) -> int:
-    return ceil(min(each.peak for each in _candidates(models, machine._replace(shard_ranks=1), 0)) / (1 - RESERVE))
+    unsharded = machine._replace(shard_ranks=1)
+    peaks = (each.peak for _, sizes in _with_each_count_of_turns(models) for each in _candidates(sizes, unsharded, 0))
+    return ceil(min(peaks) / (1 - RESERVE))
 
 
 def limit_giving(kind: Kind, models: Mapping[str, ModelSize], machine: Machine) -> float:
@@ -161,6 +166,14 @@ def checked_limit(memory_limit: object) -> float | None:
 
 def in_words(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def _with_each_count_of_turns(models: Mapping[str, ModelSize]) -> Iterator[tuple[int, Mapping[str, ModelSize]]]:
+    """From the fewest, since each turn computes the rows beside its band again."""
+    yield 1, models
+    for name, model in models.items():
+        for turns, size in zip(VAE_TURNS, model.activations_in_turns, strict=False):
+            yield turns, {**models, name: replace(model, activations=size, divided_activations=None)}
 
 
 def _candidates(models: Mapping[str, ModelSize], machine: Machine, room: float) -> Iterator[Placement]:

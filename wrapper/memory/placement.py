@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
@@ -22,6 +22,7 @@ from ..plans.geometry import Demand
 from ..plans.language import Arguments
 from ..runtime.adapter import STEPPING_MODELS, is_compiled_whole, refuse_whole_compilation
 from ..runtime.features import Feature, Shares, Stage, feature_of, set_setup, setup_of
+from ..runtime.hooks import attached
 from ..screen import say
 from ..wrapping.call import plans_of
 from ..wrapping.pipeline import add_feature
@@ -33,6 +34,7 @@ from .mapped_files import check_files_are_unchanged
 from .sharding import TemporaryShards, can_be_sharded, is_sharded
 from .survey import Parts, geometry_of, named_models, parts_of, sizes_of
 from .vae import divide_vae_in_calls
+from .vae_turns import taking_turns
 
 _STEP_DOWN = 0.85  # of the peak that was too high
 _PATIENCE = 4  # After its nth time out of memory, a size keeps to the lower limit for this many calls to the nth.
@@ -65,6 +67,7 @@ class Placing(Feature):
         self._is_followed = False
         self._shards: TemporaryShards | None = None
         self._said: set[str] = set()
+        self._call_hooks: ExitStack | None = None  # They come off as the present call ends.
 
     def __str__(self) -> str:
         return "weights placed within a limit"
@@ -97,7 +100,7 @@ class Placing(Feature):
             held = bytes_on_card(models, self._card.device) + self._card.buffer_bytes
             capped = platform().capped(self._cap - held)  # type: ignore[assignment]
         check_files_are_unchanged(models)
-        with capped:
+        with capped, ExitStack() as hooks, attached([(vars(self), "_call_hooks", hooks)]):
             yield
         check_files_are_unchanged(models)  # The result could be a blend of two models.
 
@@ -118,8 +121,10 @@ class Placing(Feature):
             self._follow(pipe, placement, mesh)
         elif placement.divides_vae:  # It may be another pipeline over the same models.
             divide_vae_in_calls(pipe)
-        joint = [placement.kind == "shards", placement.divides_vae, self.plan.shares]
+        joint = [placement.kind == "shards", placement.divides_vae, placement.vae_turns, self.plan.shares]
         check_agreement({"the placement": joint}, mesh, "Give every rank of a replica the same models.")
+        if placement.vae_turns > 1 and self._call_hooks is not None:
+            self._call_hooks.enter_context(attached(taking_turns(pipe.vae, placement.vae_turns)))
         if self._demand.height and (how := str(replace(placement, peak=0))) not in self._said:
             self._said.add(how)  # Not for each size that gives the same.
             say(self.detail(), sys.stderr)  # A script's own output may be data.

@@ -16,10 +16,11 @@ from ..plans.registry import registered_plan
 from ..runtime.adapter import DENOISERS, controlnets_of, models_of
 from . import activations
 from .blocks import Slot, blocks_of, role_of, size_in, slots_of
-from .choice import ModelSize, Role
+from .choice import VAE_TURNS, ModelSize, Role
 from .modulation import modulation_layers
 from .packed import PackedWeight
 from .vae import can_be_divided
+from .vae_turns import can_take_turns, decoder_share, encoder_share
 
 
 @dataclass(eq=False)
@@ -87,6 +88,7 @@ def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees, load
     sizes = {}
     for name, parts in models.items():
         itemsize, divided = getattr(parts.model, "dtype", geometry.denoiser.dtype).itemsize, None
+        in_turns: tuple[int, ...] = ()
         if parts.denoises:
             own = load * tokens / (ranks // degrees.cfg_degree) if parts.plan else tokens
             is_doubled = parts.plan is None or (isinstance(parts.plan.guidance, Batched) and degrees.cfg_degree == 1)
@@ -95,6 +97,8 @@ def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees, load
             maps, pixels = activations.of_vae(geometry, demand)
             working = maps + pixels
             divided = maps // ranks + pixels if ranks > 1 and can_be_divided(parts.model) else None
+            if maps and can_take_turns(parts.model):
+                in_turns = tuple(pixels + _in_bands(geometry, demand, maps, turns * ranks) for turns in VAE_TURNS)
         else:
             working = activations.of_blocks(parts.blocks, demand.batch * demand.text, itemsize)
         blocks = tuple(size_in(slots_of(block, parts.staying)) for block in parts.blocks)
@@ -108,8 +112,16 @@ def sizes_of(models: Mapping[str, Parts], demand: Demand, degrees: Degrees, load
             modulation=tuple(size - rest for size, rest in zip(blocks, rests, strict=False)),
             activations=working + _widened_bytes(parts),
             divided_activations=divided,
+            activations_in_turns=in_turns,
         )
     return sizes
+
+
+def _in_bands(geometry: Geometry, demand: Demand, decoding: int, bands: int) -> int:
+    """The VAE's maps for one of so many bands, in whichever half has the larger."""
+    vae, rows = geometry.vae, max(1, demand.height // geometry.latent_side)
+    encoding = activations.of_encoding(geometry, demand)
+    return int(max(decoding * decoder_share(vae, rows, bands), encoding * encoder_share(vae, rows, bands)))
 
 
 def _widened_bytes(parts: Parts) -> int:

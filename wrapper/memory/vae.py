@@ -19,7 +19,7 @@ from ..costs import dividing_a_vae_pays
 from ..distributed.agreement import check_agreement
 from ..distributed.collectives import all_gather
 from ..distributed.layout import Layout
-from ..distributed.mesh import current_mesh
+from ..distributed.mesh import Mesh, current_mesh
 from ..distributed.segments import share
 from ..errors import UnsupportedError, WrapperError
 from ..plans.language import Methods, Plan
@@ -80,10 +80,25 @@ def parallelize_vae(pipe: Pipeline) -> Pipeline:
 
 
 def can_be_divided(vae: nn.Module | None) -> bool:
+    return bool(plans_of_halves(vae))
+
+
+def plans_of_halves(vae: nn.Module | None) -> dict[nn.Module, Plan]:
+    """For its encoder and its decoder. There are none if it cannot be divided."""
     try:
-        return bool(_checked_halves(vae))
+        return _checked_halves(vae)
     except WrapperError:
-        return False
+        return {}
+
+
+def has_foreign_code_on_any_rank(half: nn.Module, sample: Tensor, mesh: Mesh, has_own: bool) -> bool:
+    """All ranks come here before they divide a half's work. It raises if they differ in its input or its weights."""
+    if (generation := current_generation.get()) is not None:
+        generation.before_transfers()  # The last step's callback may be the cause of a difference.
+    name = type(half).__name__
+    if found := any(check_agreement({f"the input of {name}": sample, name: ModelState(half)}, mesh, _REMEDY, has_own)):
+        note_fallback(f"The VAE's {name} ran whole, so that your hook or layer in it gets whole tensors.")
+    return found
 
 
 def divide_vae_in_calls(pipe: DiffusionPipeline, where_it_pays: bool = False) -> None:
@@ -163,15 +178,10 @@ class _DividedForward(PlannedForward):
         mesh, model = current_mesh(), self.model
         name = type(model).__name__
         with mesh.collective_call(), self.lock:
-            if generation is not None:
-                generation.before_transfers()  # The last step's callback may be the cause of a difference.
             assert self.plan is not None
             mesh.check_device(sample.device, "The VAE's input")
-            values = {f"the input of {name}": sample, name: ModelState(model)}
-            own = self.foreign_code(self.plan)
-            # Its own hooks stand outside this forward.
-            if any(check_agreement(values, mesh, _REMEDY, bool(own.replaced or own.hooked - {""}))):
-                note_fallback(f"The VAE's {name} ran whole, so that your hook or layer in it gets whole tensors.")
+            own = self.foreign_code(self.plan)  # Its own hooks stand outside this forward.
+            if has_foreign_code_on_any_rank(model, sample, mesh, bool(own.replaced or own.hooked - {""})):
                 return self.__wrapped__(sample, *args, **kwargs)
             binding, layout = self.binding(self.plan), Layout(mesh.replica_grid)
             if self.plan.layers:

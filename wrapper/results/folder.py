@@ -6,7 +6,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +18,8 @@ RESULT = re.compile(r"(?P<name>[^.]+)-(?P<fingerprint>[0-9a-f]{16})(?P<further>\
 _PARTIAL = re.compile(r"\.(?P<name>(.*[0-9a-f]{16}|timings|verify|index).*?)(\.claim)?\.partial")
 _ADOPTED = ".adopted.json"
 _LISTING_SHARE = 0.02  # of a run's time, at most
+
+Content = bytes | Callable[[Path], object]  # or a function that writes it there, for what is too large to hold
 
 
 class Folder:
@@ -72,7 +74,7 @@ class Folder:
                 if is_ours:
                     (self.path / f".{found['name']}.partial").unlink(missing_ok=True)
 
-    def write_new(self, stem: str, content: bytes, suffix: str) -> Path:
+    def write_new(self, stem: str, content: Content, suffix: str) -> Path:
         """Write under `stem`, with a number added if that name is taken."""
         with _drafted(self.path / (stem + suffix), content) as draft:
             return draft.rename(next(path for path in self.names(stem, suffix) if not path.exists()))
@@ -87,7 +89,7 @@ def key(name: str, fingerprint: str) -> str:
     return f"{name}-{fingerprint}" if name else fingerprint
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: Content) -> None:
     with _drafted(path, content) as draft:
         draft.replace(path)
 
@@ -108,15 +110,17 @@ def claiming(folder: Path, name: str, wait: bool = False) -> Iterator[bool]:
 
 
 @contextmanager
-def _drafted(path: Path, content: bytes) -> Iterator[Path]:
+def _drafted(path: Path, content: Content) -> Iterator[Path]:
     """A hidden file with `content`, on the disk. Those who write the same name take turns."""
     draft = path.with_name(f".{path.name}.partial")
     try:
         with claiming(path.parent, path.name, wait=True):
             try:
-                with draft.open("wb") as file:
-                    file.write(content)
-                    file.flush()
+                if isinstance(content, bytes):
+                    draft.write_bytes(content)
+                else:
+                    content(draft)
+                with draft.open("rb") as file:
                     os.fsync(file.fileno())
                 yield draft
             finally:

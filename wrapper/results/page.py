@@ -18,16 +18,18 @@ from .listing import Entry, Listing, newest_in
 from .records import NAMING_WEIGHTS, listed, words_for
 
 MOST_SHOWN = 5000
+PREVIEW = ".preview.webp"  # of the result that is being made
 _LONGEST_VALUE = 48  # in a caption
 _START = '<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="dit-wrapper">\n'
 
 
-def write_page(folder: Folder) -> Path:
+def write_page(folder: Folder, is_running: bool = False) -> Path:
     """It takes the place of our last page, but never of someone else's."""
     listing = newest_in(folder.path, MOST_SHOWN)
     page = Template(files(__package__).joinpath("page.html").read_text()).substitute(
         title=escape(folder.path.resolve().name),
         notes="".join(f"<p>{escape(note)}</p>" for note in _notes(listing)),
+        preview=PREVIEW if is_running else "",
         groups="".join(_section(prompt, group) for prompt, group in _by_prompt(listing.entries).items()),
     )
     path = next(path for path in folder.names("index", ".html") if not path.exists() or _is_ours(path))

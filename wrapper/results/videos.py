@@ -1,9 +1,11 @@
 """Writing an MP4 whose colours every player shows alike."""
 
+import itertools
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -31,31 +33,36 @@ def save_video(frames: np.ndarray | Sequence[Image.Image], path: str | os.PathLi
     )
 
 
-def encode_mp4(
-    frames: np.ndarray,
+def encode_mp4(frames: np.ndarray, fps: int, *more: Any) -> bytes:
+    """With the arguments of `write_mp4`."""
+    with tempfile.NamedTemporaryFile() as file:
+        write_mp4(Path(file.name), frames, fps, *more)
+        return Path(file.name).read_bytes()
+
+
+def write_mp4(
+    path: Path,
+    frames: Iterable[np.ndarray],
     fps: int,
     comment: str = "",
     sound: np.ndarray | None = None,
     sampling_rate: int = 0,
     crf: int | None = None,
-) -> bytes:
-    """`frames` are bytes (frames, rows, columns, channels), and `sound` is (channels, samples)."""
-    with tempfile.NamedTemporaryFile(suffix=".mp4") as file:  # To move the index, ffmpeg opens it again by its name.
-        with av.open(file.name, "w", options={"movflags": "+faststart"}) as video:
-            video.metadata["comment"] = comment
-            height, width = frames.shape[1:3]
-            options = {"crf": CRF if crf is None else str(crf), **_BT709}
-            stream = video.add_stream("libx264", fps, options, width=width, height=height)
-            if sound is not None:
-                layout = "mono" if len(sound) == 1 else "stereo"
-                audio = video.add_stream("aac", sampling_rate, layout=layout)
-                samples = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.clip(-1, 1)), "fltp", layout)
-                samples.sample_rate, samples.pts = sampling_rate, 0
-                video.mux([*audio.encode(samples), *audio.encode()])
-            for levels in frames:
-                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(levels[..., :3]), "rgb24")
-                video.mux(
-                    stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"))
-                )
-            video.mux(stream.encode())
-        return Path(file.name).read_bytes()
+) -> None:
+    """Each frame is bytes (rows, columns, channels), and `sound` is (channels, samples)."""
+    first = next(frames := iter(frames))
+    # To move the index, ffmpeg opens the file again by its name. It takes no whole path for an address.
+    with av.open(os.path.abspath(path), "w", "mp4", options={"movflags": "+faststart"}) as video:
+        video.metadata["comment"] = comment
+        options = {"crf": CRF if crf is None else str(crf), **_BT709}
+        stream = video.add_stream("libx264", fps, options, width=first.shape[1], height=first.shape[0])
+        if sound is not None:
+            layout = "mono" if len(sound) == 1 else "stereo"
+            audio = video.add_stream("aac", sampling_rate, layout=layout)
+            samples = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.clip(-1, 1)), "fltp", layout)
+            samples.sample_rate, samples.pts = sampling_rate, 0
+            video.mux([*audio.encode(samples), *audio.encode()])
+        for levels in itertools.chain([first], frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(levels[..., :3]), "rgb24")
+            video.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")))
+        video.mux(stream.encode())

@@ -18,6 +18,7 @@ from starlette.types import Message
 from ..engine.declarations import declarations_of
 from ..engine.request import NUMBERS, SEED, Settings
 from ..errors import UsageError
+from ..inputs.files import CONTINUED
 from .refusals import Refusal, invalid
 
 MOST_BODY_BYTES = 64 * 2**20
@@ -60,6 +61,11 @@ def _size(value: Any) -> str:
 def _listed(value: Any) -> Any:
     if isinstance(value, str) and value.startswith(("[", "{")):  # A form's values are all text.
         value = _json(value)
+    return value if isinstance(value, list) else [value]
+
+
+def _texts(value: Any) -> Any:
+    """A text that looks like JSON is still a text."""
     return value if isinstance(value, list) else [value]
 
 
@@ -149,10 +155,12 @@ class VideoFields(Fields, _VideoNumbers):
     seconds: float | None = Field(None, gt=0, le=3600)
     input_reference: _File | None = None
     last_image: _File | None = None
+    continue_video: _File | None = None
+    window_prompts: Annotated[list[_Text], BeforeValidator(_texts), Field(max_length=999)] | None = None
 
     def files(self) -> dict[str, list[bytes]]:
         kind = "video" if (self.input_reference or b"")[4:8] == b"ftyp" else "image"
-        given = {kind: self.input_reference, "last_image": self.last_image}
+        given = {kind: self.input_reference, "last_image": self.last_image, CONTINUED: self.continue_video}
         return {name: [content] for name, content in given.items() if content is not None}
 
 

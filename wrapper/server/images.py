@@ -5,13 +5,16 @@ import base64
 import json
 import time
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from ..engine import request as engine
-from ..results.result import Result
+from ..results.previews import Preview
+from ..results.result import Result, encode
 from ..results.stages import Stages, as_server_timing
 from .fields import EditFields, ImageFields
 from .openapi import request_body
@@ -81,41 +84,46 @@ class _Answer:
             await asyncio.gather(everything, return_exceptions=True)
 
     async def _make(self, fields: ImageFields, requests: list[engine.Request]) -> list[dict[str, Any]]:
-        async def described(result: Result, recorded: engine.Request | None) -> dict[str, Any]:
-            kind, quality = fields.output_format, fields.output_compression
-            content, self.stages = await self.service.encode(result, recorded, kind, quality)
+        def encoded(result: Result, record: dict[str, Any]) -> bytes:
+            return encode(result, record, fields.output_format, fields.output_compression)[0]
+
+        def described(result: Result, content: bytes, seed: int) -> dict[str, Any]:
             has_alpha = result.pixels.shape[-1] == 4 and fields.output_format != "jpeg"
             return {
                 "b64_json": base64.b64encode(content).decode(),
-                "seed": (recorded or requests[0]).seed,
+                "seed": seed,
                 "size": f"{result.pixels.shape[1]}x{result.pixels.shape[0]}",
                 "created_at": int(time.time()),
-                **{
-                    "quality": "auto",
-                    "background": "transparent" if has_alpha else "opaque",
-                    "output_format": fields.output_format,
-                },
+                "quality": "auto",
+                "background": "transparent" if has_alpha else "opaque",
+                "output_format": fields.output_format,
             }
+
+        def partial_image(preview: Preview) -> dict[str, Any]:
+            return described(result := Result(np.asarray(preview.picture())), encoded(result, {}), requests[0].seed)
 
         async def send_previews() -> None:
             index = 0
-            while (result := await previews.get()) is not None:
+            while (preview := await previews.get()) is not None:
                 event = {"type": f"{self.topic}.partial_image", "partial_image_index": index}
-                self.events.put_nowait(event | await described(result, None))
+                self.events.put_nowait(event | await asyncio.to_thread(partial_image, preview))
                 index += 1
 
         def on_event(event: Any) -> None:
-            if hasattr(event, "pixels"):
+            if isinstance(event, Preview):
                 previews.put_nowait(event)
 
-        previews: asyncio.Queue[Result | None] = asyncio.Queue()
+        previews: asyncio.Queue[Preview | None] = asyncio.Queue()
         sending = asyncio.create_task(send_previews())
         try:
             results = await self.service.make(requests, on_event, fields.partial_images * fields.stream)
         finally:
             previews.put_nowait(None)
         await sending
-        pictures = [await described(result, request) for result, request in zip(results, requests, strict=True)]
+        pictures = []
+        for result, request in zip(results, requests, strict=True):
+            content, self.stages = await self.service.finish(result, request, partial(encoded, result))
+            pictures.append(described(result, content, request.seed))
         for picture in pictures:
             self.events.put_nowait({"type": f"{self.topic}.completed", **picture, "usage": _USAGE})
         return pictures

@@ -42,7 +42,7 @@ class PublicNames:
 
     def in_record(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Its flags then make the result in a folder that has those files. The prompts are the client's own."""
-        prompts = {name: text for name, text in record["flags"].items() if name.endswith("prompt")}
+        prompts = {name: text for name, text in record["flags"].items() if name.endswith(("prompt", "prompts"))}
         public = self._in_value(record)
         return public | {"flags": public["flags"] | prompts}
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..engine.request import NUMBERS, Request, Settings
+from ..inputs.files import CONTINUED
 from .config import ServerConfig
 from .fields import Fields, ImageFields, VideoFields
 from .refusals import Refusal, invalid
@@ -28,7 +29,7 @@ def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
     if not (fields.model in service.config.named_loras or service.names.means_the_model(fields.model)):
         known = ", ".join([service.names.model, *service.config.named_loras])
         raise Refusal(404, f"This server has only {known}.", "model_not_found", "model")
-    uploads = Uploads(fields.files(), service.config)
+    uploads = Uploads(_files(fields, spec), service.config)
     first_seed = next(seed for seed in (fields.seed, service.seed, secrets.randbelow(2**31)) if seed is not None)
     try:
         settings = _settings(fields, uploads, service)
@@ -44,6 +45,13 @@ def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
     return requests
 
 
+def _files(fields: Fields, spec: "PipelineSpec") -> dict[str, list[bytes]]:
+    """A model that starts from a picture goes on from a clip, unless a `strength` asks for that to be redrawn."""
+    files = fields.files()
+    is_continued = "image" in spec.defaults(()) and fields.strength is None and CONTINUED not in files
+    return {CONTINUED if name == "video" and is_continued else name: own for name, own in files.items()}
+
+
 def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
     """The numbers among the flags are the engine's defaults, so that a pipeline which lacks one can do without."""
     flags, spec = service.flags.settings, service.engine.spec
@@ -53,6 +61,9 @@ def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
     if isinstance(fields, VideoFields) and fields.seconds and not own["num_frames"]:
         stride, rate = spec.geometry.frames_per_token, service.engine.call_for(replace(flags, fps=own["fps"])).fps
         own["num_frames"] = 1 + stride * round(fields.seconds * rate / stride)  # One frame, and then whole tokens.
+    if isinstance(fields, VideoFields) and (fields.windows or fields.window_prompts):
+        own["window_prompts"] = tuple(fields.window_prompts or ())
+        own["windows"] = fields.windows or 1 + len(own["window_prompts"])
     own["inputs"] = {**flags.inputs, **uploads.inputs}
     if uploads.clear_part and "mask_image" not in own["inputs"] and not (spec.makes_video or spec.has_alpha):
         own["inputs"]["mask_image"] = (uploads.clear_part,)
@@ -134,9 +145,11 @@ def _check_limits(call: "PipelineCall", uploads: Uploads, config: ServerConfig, 
         "size": (max(made, read), config.max_pixels),
         "num_inference_steps": (whole.get("num_inference_steps") or 0, config.max_steps),
         "num_frames": (whole.get("num_frames") or 0, config.max_frames),
+        "windows": (call.windows.length - call.windows.clip_frames if call.windows else 0, config.max_frames),
+        CONTINUED: (call.windows.clip_frames if call.windows else 0, config.max_frames),
         "max_sequence_length": (fields.max_sequence_length or 0, _LONGEST_SEQUENCE),
     }
     for name, (amount, most) in amounts.items():
         if amount > most:
-            unit = " pixels" if name == "size" else ""
+            unit = {"size": " pixels", "windows": " frames", CONTINUED: " frames"}.get(name, "")
             raise invalid(f"`{name}` is {amount:,}{unit}, and this server's limit is {most:,}{unit}.", name)

@@ -19,7 +19,8 @@ from ..engine.request import NUMBERS, Request
 from ..engine.starting import start_engine
 from ..errors import RankError, StateError, WrapperError, fault_of
 from ..inputs.files import Upload
-from ..results.result import Result, encode
+from ..results.previews import Pace
+from ..results.result import Result
 from ..results.stages import Stages
 from ..screen import announce
 from .config import ServerConfig
@@ -101,13 +102,12 @@ class Service:
         """The first call chooses kernels, compiles, and brings the weights to the cards."""
         settings, spec = self.flags.settings, self.engine.spec
         if self._warmup_calls is None:
-            settings = replace(settings, num_inference_steps=_SHORT_CALL_STEPS)
+            settings = replace(settings, num_inference_steps=_SHORT_CALL_STEPS, windows=1, window_prompts=())
         Image.new("RGB", (settings.width or 512, settings.height or 512), "grey").save(file := io.BytesIO(), "png")
         # A pipeline that names these may make nothing without them. A modular one names all that its blocks could take.
         wanted = () if spec.is_modular else {"image", "mask_image", "control_image"} & spec.defaults(()).keys()
-        settings = replace(
-            settings, inputs={**dict.fromkeys(wanted, (Upload.of(file.getvalue(), ".png"),)), **settings.inputs}
-        )
+        pictures = dict.fromkeys(() if settings.continued_clip else wanted, (Upload.of(file.getvalue(), ".png"),))
+        settings = replace(settings, inputs={**pictures, **settings.inputs})
         try:
             calls = 1 if self._warmup_calls is None else self._warmup_calls
             self.engine.warm_up(self.flags._replace(prompt="a picture", settings=settings), calls)
@@ -153,9 +153,9 @@ class Service:
         return fields
 
     async def make(
-        self, requests: Sequence[Request], on_event: Callable[[Any], None], previews: int = 0
+        self, requests: Sequence[Request], on_event: Callable[[Any], None], previews: Pace = 0
     ) -> list[Result]:
-        """In one call, which cancelling stops at its next step. `on_event` gets each step and preview, on this loop."""
+        """In one call, which cancelling stops at its next step. `on_event` gets its events, on this loop."""
         loop = asyncio.get_running_loop()
 
         def hand_over(event: object) -> None:
@@ -172,21 +172,14 @@ class Service:
         finally:
             self.engine.cancel(task)
 
-    async def encode(
-        self, result: Result, request: Request | None, kind: str = "png", quality: int = 100
-    ) -> tuple[bytes, Stages]:
-        """With the request's record, unless it is a preview. Here, so that the ranks can begin the next result."""
-
-        def encoded() -> bytes:
-            record = {} if request is None else self.names.in_record(result.record(*request[:3]))
-            return encode(result, record, kind, quality)[0]
-
+    async def finish(
+        self, result: Result, request: Request, write: Callable[[dict[str, Any]], _Value]
+    ) -> tuple[_Value, Stages]:
+        """`write` makes its file from its record, on a thread. Here, so that the ranks can begin the next result."""
         start = time.perf_counter()
-        content = await asyncio.to_thread(encoded)
-        stages = {**result.stages, "file": time.perf_counter() - start}
-        if request is not None:
-            self.note_stages(stages)
-        return content, stages
+        written = await asyncio.to_thread(write, self.names.in_record(result.record(*request[:3])))
+        self.note_stages(stages := {**result.stages, "file": time.perf_counter() - start})
+        return written, stages
 
     @property
     def _places(self) -> int:

@@ -27,7 +27,7 @@ class Uploads:
         for name, files in contents.items():
             try:
                 self.inputs[name] = tuple(
-                    self._video(file) if name == "video" else self._picture(name, file, len(files) == 1)
+                    self._video(name, file) if name.endswith("video") else self._picture(name, file, len(files) == 1)
                     for file in files
                 )
             except Image.DecompressionBombError:
@@ -55,7 +55,7 @@ class Uploads:
             self.clear_part = mask
         return mask if mask and name == "mask_image" else Upload.of(content, f".{(header.format or '').lower()}")
 
-    def _video(self, content: bytes) -> Upload:
+    def _video(self, name: str, content: bytes) -> Upload:
         upload, count, config = Upload.of(content, ".mp4"), 0, self._config
         with av.open(io.BytesIO(content), "r", "mp4") as video:
             # What it says, and then what it has.
@@ -63,9 +63,8 @@ class Uploads:
             for count, size in enumerate(sizes):
                 if size.width * size.height > config.max_pixels or count > config.max_frames:
                     limits = f"{config.max_frames:,} frames of {config.max_pixels:,} pixels"
-                    raise Refusal(
-                        413, f"A video may have {limits}. Send a smaller one.", "too_large", "input_reference"
-                    )
+                    field = "input_reference" if name == "video" else name
+                    raise Refusal(413, f"A video may have {limits}. Send a smaller one.", "too_large", field)
                 self._pixels.append(size.width * size.height)
         if not count:
             raise UsageError("It has no frames.")

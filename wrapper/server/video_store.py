@@ -4,12 +4,13 @@ import json
 import logging
 import os
 import secrets
+import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..results.folder import Folder, claiming, write_whole
+from ..results.folder import Content, Folder, claiming, write_whole
 from .public_names import without_folders
 from .refusals import Refusal
 
@@ -43,7 +44,7 @@ class VideoStore:
             self._videos[video["id"]], self._claims[video["id"]] = video, claim.pop_all()
         return video
 
-    def complete(self, video: Video, content: bytes, size: str, seconds: float) -> None:
+    def complete(self, video: Video, content: Content, size: str, seconds: float) -> None:
         write_whole(self.path_of(video), content)
         facts = {"size": size, "seconds": f"{seconds:.3g}", "completed_at": int(time.time())}
         self._end(video, status="completed", progress=100, **facts)
@@ -71,10 +72,15 @@ class VideoStore:
     def path_of(self, video: Video) -> Path:
         return self._folder / f"{video['id']}.mp4"
 
+    def windows_of(self, video: Video) -> Path:
+        """The folder in which they wait until it has ended."""
+        return self.path_of(video).with_suffix(".unfinished")
+
     def remove(self, video: Video) -> None:
         del self._videos[video["id"]]
         self.note_fetched(video)
         with self._claims.pop(video["id"], ExitStack()):
+            shutil.rmtree(self.windows_of(video), ignore_errors=True)
             for suffix in (".mp4", ".json"):
                 self.path_of(video).with_suffix(suffix).unlink(missing_ok=True)
 
@@ -111,6 +117,7 @@ class VideoStore:
         if video["id"] in self._claims:
             self._unfetched[video["id"]] = time.monotonic()
         with self._claims.pop(video["id"], ExitStack()):
+            shutil.rmtree(self.windows_of(video), ignore_errors=True)
             self._save(video)
 
     def _save(self, video: Video) -> None:
