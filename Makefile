@@ -67,7 +67,7 @@ bench: .venv/bench
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.lanes
 	$(BIN)/python -m benchmarks.unet --link loopback
 	$(SLOW_LINK) $(BIN)/python -m benchmarks.unet --link slow
-	for name in host unequal checks vae caches activations memory loading placement streaming scale shares requests serving sheet fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in host unequal checks vae caches activations memory loading placement streaming video scale shares requests serving sheet fit report; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # It sees the packages of $(PYTHON), so that your own torch is the one that is checked, and adds to them only here.
 gpu-check:
@@ -78,9 +78,10 @@ gpu-check:
 	.venv-gpu/bin/pip install -q --no-build-isolation -e .
 	.venv-gpu/bin/python -m benchmarks.gpu_check
 
-# For the tests of the results page, which are skipped where it cannot be installed.
+# For the tests of the results page, which are skipped where these cannot be installed. Firefox needs the codec.
 browser:
-	-command -v chromium >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium; } >/dev/null
+	-{ command -v chromium && command -v firefox-esr; } >/dev/null || \
+		{ apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium firefox-esr libavcodec-extra; } >/dev/null
 
 .venv/dev: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

@@ -157,6 +157,28 @@ def _placement_sections():
     yield "Streaming", "**On two simulated cards**, with a limit of 0.6 of the weights.", table(["", *found], rows)
 
 
+def _video_sections():
+    found = saved.read("video")
+    rows = [
+        [name, item["placement"], f"{item['share']:.2%}", fraction(item)] for name, item in found["previews"].items()
+    ]
+    header = ["Three in a call of four steps", "Placement", "Their share of its time", "Its time, over one with none"]
+    yield "Previews", table(header, rows)
+    rows = [[count, f"{item['command']:,.0f}", f"{item['rank']:,.0f}"] for count, item in found["windows"].items()]
+    yield "Windows", table(["Windows", "Peak MB of the command", "Of a rank"], rows)
+    rows = [
+        [
+            turns,
+            *(f"{item[half] / 1e9:.1f}" for half in ("decoding", "encoding")),
+            f"{item['flops'] / found['turns']['1']['flops']:.2f}",
+            f"{item['distance']:.0e}",
+        ]
+        for turns, item in found["turns"].items()
+    ]
+    header = ["Turns", "GB to decode", "GB to encode", "Decoding's work, over stock", "Distance"]
+    yield "A VAE in turns", "**Counted**, for Wan's 81 frames of 720p on one rank.", table(header, rows)
+
+
 def _scale_sections():
     def by_ranks(cell):
         rows = [[name, *(cell(counts, n) for n in scale.RANK_COUNTS)] for name, counts in saved.read("scale").items()]
@@ -256,6 +278,7 @@ def main():
         _shares_section(),
         *_placement_sections(),
         *_memory_sections(),
+        *_video_sections(),
         _unet_section(),
         _cache_section(),
     ]

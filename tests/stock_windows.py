@@ -16,7 +16,7 @@ def assert_same_frames(actual, expected):
     """A level may round the other way, and the next window then starts from that."""
     assert np.shape(actual) == np.shape(expected)
     errors = np.abs(np.asarray(actual, int) - expected).mean((1, 2, 3))
-    assert errors.max() < 0.05, errors
+    assert errors.max() < 0.01, errors
 
 
 def from_pictures(pipe, picture, prompts, seed, **arguments):

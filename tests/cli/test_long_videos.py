@@ -1,6 +1,7 @@
 """Video from draft to final: refining, going on from a clip, and windows."""
 
 import json
+import signal
 from unittest.mock import patch
 
 import diffusers
@@ -21,6 +22,7 @@ from tests.test_scripts import pixels
 from tests.tiny import CASES
 from tests.tiny.parts import picture
 from wrapper.cli.making import Making
+from wrapper.cli.stopping import Stopped
 from wrapper.engine.runner import Runner
 from wrapper.inputs.media import read_inputs
 from wrapper.inputs.videos import frames_at_rate, sound_of
@@ -150,7 +152,7 @@ def _stopped_after_windows(count, *words):
     def add(video, window):
         stock(video, window)
         if window.handover.windows == count:
-            raise KeyboardInterrupt
+            raise Stopped(signal.SIGINT)
 
     with patch.object(LongVideo, "add", add):
         return command(*words)

@@ -9,6 +9,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 from harness.tensors import distance, noise
 from tests.cli.test_commands import after_a_call, saved  # noqa: F401
@@ -25,7 +26,7 @@ from wrapper.runtime.adapter import denoisers_of, models_of
 from wrapper.runtime.watching import Step
 
 SHAPES = Path(__file__).parents[2] / "examples/shapes"
-ONE_OF_EACH_WAY = "flux flux2 qwen qwen-edit-inpaint qwen21 wan wan-vace zimage cogvideox mochi sdxl ltx2 cosmos3"
+ONE_OF_EACH_WAY = "flux flux2 qwen qwen-edit qwen21 wan wan-vace zimage cogvideox mochi sdxl ltx2 cosmos3"
 
 
 class _Decoding(Exception):
@@ -40,20 +41,21 @@ def test_the_last_latents_are_read_as_the_pipeline_reads_them(name):
     mean, spread = noise(geometry.latent_channels), 1.5 + noise(geometry.latent_channels, seed=1).abs()
     if hasattr(vae, "bn"):
         vae.bn.running_mean, vae.bn.running_var = mean.repeat_interleave(4), spread.repeat_interleave(4)
-    elif isinstance(getattr(vae, "latents_mean", None), torch.Tensor):
+    elif "latents_mean" in dict(vae.named_buffers()):
         vae.latents_mean, vae.latents_std = mean, spread
-    elif vae.config.get("latents_mean"):
+    elif vae.config.get("latents_mean") and name != "cosmos3":  # That one copies them as it is built.
         vae.register_to_config(latents_mean=mean.tolist(), latents_std=spread.tolist())
     elif name == "sdxl":
         vae.register_to_config(shift_factor=None)  # The real one has none, and the pipeline would not use it.
-    pipe = type(pipe)(**pipe.components) if name == "cosmos3" else pipe  # It copies those figures.
 
     @functools.wraps(stock)
     def step(*args, **kwargs):
-        seen[:] = (output := stock(*args, **kwargs))[:1]
+        output = stock(*args, **kwargs)
+        seen[:] = output[:1] if args[0] is pipe.scheduler else seen  # Sound has a scheduler of its own.
         return output
 
     arguments = CASES[name].call_arguments(pipe, output_type="pt")
+    arguments |= {"height": None, "width": None} if name == "qwen-edit" else {}  # Its picture gives the shape.
     with (
         patch.object(type(pipe.scheduler), "step", step),
         patch.object(vae, "decode", side_effect=_Decoding) as decode,
@@ -64,7 +66,8 @@ def test_the_last_latents_are_read_as_the_pipeline_reads_them(name):
     shapes = previews._shapes(type(pipe).__name__, arguments, geometry)
     maps = latents.as_maps(seen[0], geometry, arguments.get("num_frames", 1), shapes)
     expected = expected.transpose(1, 2) if expected.ndim == 5 else expected[:, None]
-    assert distance(latents.for_the_decoder(maps, vae), expected) < 1e-3
+    factor, offset = latents.scaling_of(vae, geometry.latent_channels)
+    assert maps.shape == expected.shape and distance(maps * factor + offset, expected) < 1e-3
     assert latents.fit_colours(geometry, torch.device("cpu")).shape == (geometry.latent_channels + 1, 3)
 
 
@@ -106,13 +109,28 @@ def _with_and_without(runner, settings, prompt="a cat"):
     return shown, calls, result.pixels
 
 
-def test_previews_of_a_trained_model_come_near_its_picture(ranks):
+def test_previews_of_a_trained_model_come_nearer_to_its_picture(ranks):
     settings = Settings(height=64, width=64, max_sequence_length=6, num_inference_steps=20)
     look = functools.partial(_with_and_without, settings=settings, prompt="a red circle on white")
     words = ["--model", SHAPES, "--prompt", "a", "--dtype", "float32", "--height", 16, "--width", 16]
     ((shown, _, picture),) = ranks.run_uninitialised(1, after_a_call, look, *words, "--num_inference_steps", 1)
-    errors = [np.abs(np.asarray(preview.picture(), float) - picture).mean() for preview in shown]
-    assert len(errors) == 3 and max(errors) < np.abs(picture - picture.mean((0, 1))).mean() / 2, errors
+    # This toy's VAE is far from linear, so its hues are lost.
+    likeness = [np.corrcoef(np.ravel(preview.picture()), picture.ravel())[0, 1] for preview in shown]
+    assert len(likeness) == 3 and 0.7 < likeness[0] < likeness[2], likeness
+
+
+def test_the_colours_of_a_linear_vae_are_found():
+    mixing, vae = 0.1 * noise(4, 3), CASES["flux"].build().vae
+
+    def encode(pixels):
+        return [(functional.avg_pool2d(pixels, 8).movedim(1, -1) @ mixing.pinverse()).movedim(-1, 1)]
+
+    def decode(maps, return_dict):
+        return [functional.interpolate((maps.movedim(1, -1) @ mixing).movedim(-1, 1), scale_factor=8)]
+
+    with patch.multiple(vae, encode=encode, decode=decode):
+        found = latents.fit_colours(Geometry(None, vae), torch.device("cpu"))
+    assert distance(found, torch.cat([mixing / 1.5, 0.1 * mixing.sum(0, keepdim=True)])) < 1e-3  # with its scaling
 
 
 @pytest.mark.cards
@@ -147,13 +165,13 @@ def _in_a_placement(how, settings, runner):
     return found
 
 
-def test_a_vae_that_cannot_be_tried_costs_only_the_previews(ranks, saved):
-    ((shown, (plain, previewed), _),) = ranks.run_uninitialised(
-        1, after_a_call, _failing, *saved("flux"), "--prompt", "a"
-    )
+@pytest.mark.parametrize("part", ["fit_colours", "as_maps"])
+def test_latents_that_cannot_be_read_cost_only_the_previews(ranks, saved, part):
+    look = functools.partial(_failing, part)
+    ((shown, (plain, previewed), _),) = ranks.run_uninitialised(1, after_a_call, look, *saved("flux"), "--prompt", "a")
     assert shown == [] and plain == previewed
 
 
-def _failing(runner):
-    with patch.object(previews, "fit_colours", side_effect=TypeError):
+def _failing(part, runner):
+    with patch.object(previews, part, side_effect=TypeError):
         return _with_and_without(runner, Settings(height=32, width=32, num_inference_steps=2, max_sequence_length=8))

@@ -1,4 +1,4 @@
-"""A VAE that works on bands in turn: it is exact, it needs what is planned, and it is chosen only if nothing else fits."""
+"""A VAE that works on bands in turn: it is exact, needs what is planned, and is chosen only if nothing else fits."""
 
 import diffusers
 import pytest
@@ -31,16 +31,16 @@ def test_any_bands_give_the_stock_result(ranks, layout, name):
 
 @torch.no_grad()
 def _distances(name):
-    def round_trip():
+    def round_trip(rows):
         pixels = vae.decode(on_device(noise(1, 4, 3 if name.startswith("wan") else 1, rows, 1))).sample
         return pixels, vae.encode(on_device(noise(*pixels.shape))).latent_dist.parameters
 
     vae, mesh, distances = _pipeline(name).vae, current_mesh(), []
     assert can_take_turns(vae)
     for rows, turns in ((2, 4), (31, 2)):
-        expected = round_trip()
+        expected = round_trip(rows)
         with attached(taking_turns(vae, turns)), as_current(Generation(mesh, {}, Guidance(mesh))):
-            distances += map(distance, round_trip(), expected)
+            distances += map(distance, round_trip(rows), expected)
     return distances
 
 

@@ -7,21 +7,30 @@ import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
-from wrapper.results.folder import Folder
-from wrapper.results.page import MOST_SHOWN, write_page
+from wrapper.results.folder import Folder, write_whole
+from wrapper.results.page import MOST_SHOWN, PREVIEW, write_page
+from wrapper.results.previews import Preview
 from wrapper.results.result import Result, encode
 
 HOSTILE = "</h2><script>window.hacked = 1</script> '\" ${title} " + "and a very long tail " * 200
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed. `make browser` installs Debian's.")
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
+    if not (program := shutil.which(request.param) or shutil.which(f"{request.param}-esr")):
+        pytest.skip(f"There is no {request.param}. `make browser` installs Debian's.")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+        if request.param == "chromium":
+            yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+            return
+        firefox = playwright.firefox.launch(executable_path=program, channel="moz-firefox")
+        try:
+            firefox.new_context().close()
+        except Error as error:
+            pytest.skip(f"This Playwright cannot drive this Firefox: {error}")
+        yield firefox
 
 
 @pytest.fixture
@@ -29,12 +38,12 @@ def opened(browser):
     """It fails a test in which a script raises, or anything is asked of the network."""
     context, problems = browser.new_context(permissions=["clipboard-read", "clipboard-write"], offline=True), []
 
-    def open_page(folder, width=1280):
+    def open_page(folder, width=1280, is_running=False):
         page = context.new_page()
         page.set_viewport_size({"width": width, "height": 720})
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        page.goto(write_page(Folder(folder)).as_uri())
+        page.goto(write_page(Folder(folder), is_running).as_uri())
         return page
 
     yield open_page
@@ -203,3 +212,18 @@ def test_two_clips_play_side_by_side_in_step_and_one_plays_on_focus(opened, widt
     page.wait_for_function(f"{clips}.every(clip => clip.currentTime > 0)")
     page.evaluate(f"{clips}[1].pause(); {clips}[1].currentTime = 3")
     page.wait_for_function(f"{clips}[0].paused && {clips}[0].currentTime === 3")
+
+
+@WIDTHS
+def test_the_running_results_preview_follows_its_file_and_moves_nothing(opened, width, tmp_path):
+    def show(side):
+        write_whole(tmp_path / PREVIEW, Preview(np.zeros((1, 2, side, side, 3), np.uint8), 8, 4).as_webp())
+
+    grid(tmp_path), show(10)
+    page = opened(tmp_path, width, is_running=True)
+    preview, place = page.get_by_alt_text("A rough preview"), page.locator("figure").first.bounding_box()
+    expect(preview).to_be_in_viewport(), show(12)
+    expect(preview).to_have_js_property("naturalWidth", 12, timeout=20_000)
+    (tmp_path / PREVIEW).unlink()
+    expect(preview).to_be_hidden(timeout=20_000)
+    assert page.locator("figure").first.bounding_box() == place

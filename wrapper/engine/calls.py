@@ -67,7 +67,7 @@ def call_for(spec: PipelineSpec, asked: Settings) -> PipelineCall:
         negative,
         fps,
         spec.makes_video,
-        spec.has_alpha,
+        spec.geometry.has_alpha,
         {source: commit_of(source) for source in sources if is_hub_file(source) or looks_like_hub_id(source)},
         windows,
     )

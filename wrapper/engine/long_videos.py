@@ -47,7 +47,8 @@ def make_windows(runner: Runner, job: Job, listeners: Listeners, handover: Hando
         skipped = skipped[0] + result.skipped_steps[0], skipped[1] + result.skipped_steps[1]
         new = result.pixels[len(handover.frames) :]
         noise = np.empty(0, np.uint8) if generator is None else generator.get_state().numpy()
-        ours = Handover(index + 1, handover.length + len(new), result.pixels[-windows.overlap :].copy(), noise)
+        last = np.array([*handover.frames, *new][-windows.overlap :])
+        ours = Handover(index + 1, handover.length + len(new), last, noise)
         # Cards of two kinds may round a level differently, and the ranks must start from the same frames.
         (handover,) = filter(None, mesh.all_gather_object(None if mesh.replica_grid.ranks.rank else ours))
         yield Window(replace(result, pixels=new, skipped_steps=skipped), handover)

@@ -20,7 +20,7 @@ from ..loading.checkpoint import Checkpoint
 from ..loading.loras import Commits
 from ..memory.choice import read_limit
 from ..memory.survey import named_models, unwrapped_parts
-from ..plans.geometry import USUAL_FRAMES, Demand, Geometry, first_setting
+from ..plans.geometry import USUAL_FRAMES, Demand, Geometry
 from ..plans.registry import register_plan
 from ..plans.sizes import workload_of
 from ..runtime.adapter import DENOISERS, denoisers_of, guiders_of, is_guided
@@ -136,11 +136,6 @@ class PipelineSpec:
     @property
     def makes_sound(self) -> bool:
         return any(name in self.components for name in ("audio_vae", "sound_tokenizer"))
-
-    @property
-    def has_alpha(self) -> bool:
-        """Whether its pictures, given and made, have a channel for transparency."""
-        return first_setting(getattr(self.shell, "vae", None), "input_channels", "in_channels") == 4
 
     def is_guided(self, arguments: Mapping[str, Any]) -> bool:
         """For all of a call's arguments, with the defaults."""

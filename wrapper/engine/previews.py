@@ -24,6 +24,7 @@ from .calls import PipelineCall
 from .latents import as_maps, finished_latents, fit_colours
 
 _PAUSE_SECONDS = 2  # between those that come now and then
+_NONE = "This pipeline has no previews, since only it can read its latents."
 
 
 class Previewer:
@@ -49,12 +50,14 @@ class Previewer:
         def show_step(step: Step) -> None:
             if not self._world.should_save:
                 return
-            is_readable = colours is not None and isinstance(step.output[0], Tensor)
-            maps = as_maps(finished_latents(step).float(), geometry, frames, shapes) if is_readable else None
-            if colours is None or maps is None:
-                return note_fallback("This pipeline has no previews, since only it can read its latents.")
-            mixed = maps.movedim(2, -1) @ colours[:-1] + colours[-1]  # (results, frames, rows, columns, 3)
-            pixels = (127.5 * (mixed + 1)).clamp(0, 255).round().to(torch.uint8).cpu().numpy()
+            if colours is None:
+                return note_fallback(_NONE)
+            try:
+                maps = as_maps(finished_latents(step).float(), geometry, frames, shapes)
+                mixed = maps.movedim(2, -1) @ colours[:-1] + colours[-1]  # (results, frames, rows, columns, 3)
+                pixels = (127.5 * (mixed + 1)).clamp(0, 255).round().to(torch.uint8).cpu().numpy()
+            except Exception:  # They lie in a way of this pipeline's own, which is no reason to lose the result.
+                return note_fallback(_NONE)
             show(Preview(pixels, geometry.latent_side, fps))
             self._last_at = time.monotonic()
 
@@ -72,7 +75,7 @@ class Previewer:
             try:
                 with as_current(IN_CALLBACK):  # Each rank decodes alone, so that a failure is its own.
                     self._colours[geometry.vae] = fit_colours(geometry, self._world.device)
-            except Exception:  # The VAE needs more than latents, which is no reason to lose the result.
+            except Exception:  # The VAE needs more than latents.
                 self._colours[geometry.vae] = None
             if isinstance(pipe, DiffusionPipeline):
                 pipe.maybe_free_model_hooks()  # Model offloading would leave the VAE on the card.

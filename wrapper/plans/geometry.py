@@ -24,6 +24,11 @@ class Geometry:
         return first_setting(self.vae, "latent_channels", "z_dim") or 1
 
     @property
+    def has_alpha(self) -> bool:
+        """Whether its pictures, given and made, have a channel for transparency."""
+        return first_setting(self.vae, "input_channels", "in_channels") == 4
+
+    @property
     def latent_side(self) -> int:
         """In pixels, like `token_side`."""
         stages = first_setting(self.vae, "block_out_channels", "dim_mult") or range(4)

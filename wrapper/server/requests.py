@@ -65,7 +65,7 @@ def _settings(fields: Fields, uploads: Uploads, service: Service) -> Settings:
         own["window_prompts"] = tuple(fields.window_prompts or ())
         own["windows"] = fields.windows or 1 + len(own["window_prompts"])
     own["inputs"] = {**flags.inputs, **uploads.inputs}
-    if uploads.clear_part and "mask_image" not in own["inputs"] and not (spec.makes_video or spec.has_alpha):
+    if uploads.clear_part and "mask_image" not in own["inputs"] and not (spec.makes_video or spec.geometry.has_alpha):
         own["inputs"]["mask_image"] = (uploads.clear_part,)
         if "mask_image" not in (defaults := spec.defaults(own["inputs"])):
             message = "The picture's transparent part asks for only that to be redrawn, which this model cannot do."
@@ -129,7 +129,7 @@ def _is_cropped(spec: "PipelineSpec", inputs: dict[str, Any]) -> bool:
 
 
 def _check_transparency(fields: ImageFields, spec: "PipelineSpec") -> None:
-    if not spec.has_alpha:
+    if not spec.geometry.has_alpha:
         raise invalid("This model makes only opaque pictures. Ask for the `background` opaque or auto.", "background")
     if fields.output_format == "jpeg":
         raise invalid("A JPEG has no transparency. Ask for the `output_format` png or webp.", "output_format")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline, WanImageToVideoPipeline, WanPipeline, WanVideoToVideoPipeline
+from diffusers import WanImageToVideoPipeline, WanPipeline, WanVideoToVideoPipeline
 from PIL import Image
 from torch import Tensor
 
@@ -37,8 +37,22 @@ class WanExpertsVideoToVideoPipeline(WanPipeline):
         attention_kwargs: dict[str, Any] | None = None,
         max_sequence_length: int = 512,
     ) -> Any:
-        with _entering_partway(self, locals()) as arguments:
-            return super().__call__(**arguments)
+        with _entering_partway(self, video, strength, num_inference_steps) as frames:
+            return super().__call__(
+                prompt=prompt,
+                negative_prompt=negative_prompt,
+                height=height,
+                width=width,
+                num_frames=frames,
+                num_inference_steps=num_inference_steps,
+                guidance_scale=guidance_scale,
+                guidance_scale_2=guidance_scale_2,
+                num_videos_per_prompt=num_videos_per_prompt,
+                generator=generator,
+                output_type=output_type,
+                attention_kwargs=attention_kwargs,
+                max_sequence_length=max_sequence_length,
+            )
 
     def prepare_latents(self, *stock: Any) -> Tensor:
         return _noised_video(self, *stock[:8])
@@ -66,8 +80,24 @@ class WanImageAndVideoToVideoPipeline(WanImageToVideoPipeline):
         attention_kwargs: dict[str, Any] | None = None,
         max_sequence_length: int = 512,
     ) -> Any:
-        with _entering_partway(self, locals()) as arguments:
-            return super().__call__(**arguments | {"image": video[0] if image is None else image})
+        with _entering_partway(self, video, strength, num_inference_steps) as frames:
+            return super().__call__(
+                image=video[0] if image is None else image,
+                last_image=last_image,
+                prompt=prompt,
+                negative_prompt=negative_prompt,
+                height=height,
+                width=width,
+                num_frames=frames,
+                num_inference_steps=num_inference_steps,
+                guidance_scale=guidance_scale,
+                guidance_scale_2=guidance_scale_2,
+                num_videos_per_prompt=num_videos_per_prompt,
+                generator=generator,
+                output_type=output_type,
+                attention_kwargs=attention_kwargs,
+                max_sequence_length=max_sequence_length,
+            )
 
     def prepare_latents(self, image: Tensor, *stock: Any) -> tuple[Tensor, ...]:
         *shape_and_noise, _, last_image = stock
@@ -75,10 +105,8 @@ class WanImageAndVideoToVideoPipeline(WanImageToVideoPipeline):
 
 
 @contextmanager
-def _entering_partway(pipe: DiffusionPipeline, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """From a call's own arguments to those of the stock loop, whose schedule then has only its last steps."""
-    arguments = {name: value for name, value in given.items() if name not in ("self", "__class__")}
-    video, strength, all_steps = arguments.pop("video"), arguments.pop("strength"), arguments["num_inference_steps"]
+def _entering_partway(pipe: Any, video: list[Image.Image], strength: float, all_steps: int) -> Iterator[int]:
+    """The schedule has only its last steps. It gives the number of frames that are redrawn."""
     if (steps := int(all_steps * strength)) < 1:
         raise UsageError(f"A strength of {strength} leaves none of the {all_steps} steps. Raise either.")
     own: Any = vars(pipe)  # Within a call, `pipe.scheduler` is a stand-in.
@@ -92,7 +120,7 @@ def _entering_partway(pipe: DiffusionPipeline, given: dict[str, Any]) -> Iterato
 
     frames = len(video) - (len(video) - 1) % pipe.vae_scale_factor_temporal  # The VAE reads no others.
     with attached([(vars(scheduler), "set_timesteps", set_timesteps), (own, "_video", video[:frames])]):
-        yield arguments | {"num_frames": frames}
+        yield frames
 
 
 def _noised_video(

@@ -15,7 +15,7 @@ from wrapper.results.result import read_record
 
 
 def _rough(query, key, value, attn_mask=None, scale=None, **_):
-    rounded = ((2 * tensor).round().transpose(1, 2) / 2 for tensor in (query, key, value))
+    rounded = (4 * tensor.sign().transpose(1, 2) for tensor in (query, key, value))
     return torch.nn.functional.scaled_dot_product_attention(*rounded, scale=scale).transpose(1, 2)
 
 
