@@ -160,9 +160,16 @@ def _placement_sections():
 def _video_sections():
     found = saved.read("video")
     rows = [
-        [name, item["placement"], f"{item['share']:.2%}", fraction(item)] for name, item in found["previews"].items()
+        [name, item["placement"], f"{item['ms']:.1f}", f"{item['share']:.2%}", fraction(item)]
+        for name, item in found["previews"].items()
     ]
-    header = ["Three in a call of four steps", "Placement", "Their share of its time", "Its time, over one with none"]
+    header = [
+        "Three in a call of four steps",
+        "Placement",
+        "ms each",
+        "Their share of the call",
+        "Its time, over one with none",
+    ]
     yield "Previews", table(header, rows)
     rows = [[count, f"{item['command']:,.0f}", f"{item['rank']:,.0f}"] for count, item in found["windows"].items()]
     yield "Windows", table(["Windows", "Peak MB of the command", "Of a rank"], rows)

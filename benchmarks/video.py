@@ -28,7 +28,7 @@ from wrapper.runtime.hooks import attached
 
 WINDOWS = (2, 20)
 _STEPS, _ROUNDS = 4, 9
-_CLIP = {"height": 192, "width": 320, "num_frames": 33}
+_CLIP = {"height": 96, "width": 160, "num_frames": 33}
 
 
 def build_wan():
@@ -71,7 +71,7 @@ def previews(folder, arguments, **settings):
 
     def seconds(count):
         start = time.perf_counter()
-        pool.submit("a red circle", **arguments, on_preview=lambda _: None, previews=count).result()
+        pool.submit(prompt="a red circle", **arguments, on_preview=lambda _: None, previews=count).result()
         return time.perf_counter() - start
 
     arguments = {**arguments, "num_inference_steps": _STEPS, "max_sequence_length": 32}
@@ -86,6 +86,7 @@ def previews(folder, arguments, **settings):
     return {
         "fractions": [times[_STEPS - 1] / times[0] for times in rounds],
         "share": own / whole,
+        "ms": 1000 * own / (_ROUNDS * (_STEPS - 1)),
         "placement": placement,
     }
 
@@ -96,7 +97,7 @@ def peaks_of_windows(folder, count):
     words += [f"--{name}={value}" for name, value in _CLIP.items()]
     words += ["--num_inference_steps", 1, "--guidance_scale", 1, "--dtype", "float32", "--ulysses_degree", 2]
     line, peaks = [COMMAND, *map(str, words), "--output_directory", folder / "out"], {}
-    command = psutil.Popen(line, env=os.environ | measures.PROMPT_FREEING, stderr=subprocess.DEVNULL)
+    command = psutil.Popen(line, env=os.environ | measures.PROMPT_FREEING, stdout=subprocess.DEVNULL)
     while command.poll() is None:
         with suppress(psutil.Error):
             for process in (command, *command.children(recursive=True)):
@@ -135,7 +136,7 @@ def main():
     with tempfile.TemporaryDirectory() as root:
         flux, wan = Path(root, "flux"), Path(root, "wan")
         (pipe := streaming.build("flux", 192)).save_pretrained(flux), build_wan().save_pretrained(wan)
-        Image.fromarray(np.random.default_rng(0).integers(0, 256, (192, 320, 3), np.uint8)).save(wan / "start.png")
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (96, 160, 3), np.uint8)).save(wan / "start.png")
         limit = int(streaming.LIMIT * streaming.weights_of(pipe))
         costs = {
             "A picture": previews(flux, {"height": 288, "width": 288}, memory_limit=limit),

@@ -111,6 +111,8 @@ def test_a_pool_does_the_same(folder, two_cards):
         assert_same_frames(
             levels(pool(**call | EULER, video=folder / "clip.mp4", strength=0.5).frames[0]), redrawn(folder)
         )
+        with pytest.raises(wrapper.ArgumentTypeError, match="given twice"):  # This pipeline's first is its picture.
+            pool("a", image=folder / "clip.mp4")
         for mistake, cause in [
             ({"continue_video": [picture(80, 48)]}, "as a file, or its last frame as `image`"),
             ({"output_type": "latent"}, "give pixels"),

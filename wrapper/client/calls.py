@@ -134,8 +134,10 @@ def _named(runner: Runner, asked: Asked, generators: Sequence[Any]) -> dict[str,
     values = tree_map_only(Tensor, lambda tensor: tensor.to(runner.world.device), (asked.args, asked.kwargs))
     args, kwargs = tree_map_only(GeneratorPlace, lambda place: generators[place.index], values)
     names = list(defaults_of(stock_class_of(runner.pipe).__call__))
-    if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
-        raise ArgumentTypeError("An argument is given twice, or there are too many. Give all but the prompt by name.")
+    if len(args) > len(names) or {*kwargs, *asked.settings["inputs"]} & {*names[: len(args)]}:
+        raise ArgumentTypeError(
+            f"An argument is given twice, or there are too many. Give all but `{names[0]}` by name."
+        )
     return dict(zip(names, args, strict=False)) | kwargs
 
 

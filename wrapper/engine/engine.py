@@ -154,7 +154,8 @@ class Engine:
                 commits={**self._commits, **call.commits},
                 pipeline_class=call.pipeline_class,
                 loras=own.lora,
-                demand=self.spec.demand(call.whole(example.negative_prompt)),
+                # A pool's calls may all be smaller than the model's default one.
+                demand=self.spec.demand(call.whole(example.negative_prompt)) if is_command else start.demand,
                 schedule={
                     "chosen": own.scheduler,
                     "settings": own.scheduler_config,
