@@ -292,3 +292,15 @@ def _looking_before_saving(folder, *words):
 
     with patch.object(Making, "_save", save):
         return command(*words), *seen
+
+
+@pytest.mark.parametrize(("limit", "ranks_count", "turns"), [("23GB", 1, 2), ("15GB", 2, 2), ("23GB", 2, 1)])
+def test_wan_at_720p_fits_small_cards_with_no_flag(limit, ranks_count, turns, tmp_path):
+    classes = {"transformer": "WanTransformer3DModel", "vae": "AutoencoderKLWan"}
+    for name in classes:
+        (tmp_path / name).mkdir(), (tmp_path / name / "config.json").write_text("{}")
+    index = {"_class_name": "WanPipeline", **{name: ["diffusers", kind] for name, kind in classes.items()}}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    words = ["--height", 720, "--width", 1280, "--memory_limit", limit, "--ulysses_degree", ranks_count]
+    status, screen = command("plan", "--model", tmp_path, *words)
+    assert status == 0 and ("the VAE is divided" if turns == 1 else f"bands in {turns} turns") in screen, screen

@@ -8,10 +8,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.cli.test_batches import commands_on
-from tests.cli.test_commands import generate, inputs, saved  # noqa: F401
+from tests.cli.test_commands import command, generate, inputs, saved  # noqa: F401
 from tests.engine.test_defaults import resolved
 from tests.hub import publish
 from tests.test_docs import ROOT, inside
@@ -20,7 +21,9 @@ from tests.tiny import modular
 from tests.tiny.parts import picture
 from wrapper import hub
 from wrapper.cli.options import parse
+from wrapper.cli.resuming import Ledger
 from wrapper.engine.recording import content_now, named_by_source, recipe_of
+from wrapper.errors import UsageError
 from wrapper.inputs.files import digest_of
 from wrapper.loading import digests
 from wrapper.results.page import command_for
@@ -155,3 +158,26 @@ def test_the_page_asks_for_the_cut_that_an_earlier_record_had_unasked():
     record = json.loads('{"flags": {"prompt": "%s", "seed": 1}, "format": 1}' % ("a cat " * 100))
     assert command_for(flags_that_remake(record)).endswith("--truncate_prompts")
     assert "--truncate_prompts" not in command_for(flags_that_remake(record | {"contents": {}}))
+
+
+def test_a_hub_that_could_not_be_reached_is_asked_again(saved):
+    with pytest.raises(UsageError, match="can be reached"):
+        hub.commit_of("someone/late")
+    assert hub.commit_of(publish(saved("flux")[1], "someone/late")) == "a" * 40
+
+
+def test_a_result_for_which_a_loras_tensors_were_dropped_is_kept_and_made_again(ranks, saved, tmp_path):
+    weights = {"diffusion_model.blocks.0.self_attn.q.lora_down.weight": torch.ones(2, 32)}
+    weights["diffusion_model.blocks.0.self_attn.q.lora_up.weight"] = torch.ones(32, 2)
+    weights["diffusion_model.blocks.0.self_attn.norm_q.diff"] = torch.ones(32)
+    save_file(weights, lora := tmp_path / "distilled.safetensors")
+    words = [*saved("wan"), "--prompt", "a", "--lora", lora, "--output_directory", tmp_path]
+    ranks.run_uninitialised(1, _with_the_earlier_fingerprints, *words)
+    for expected in ("1 to make", "0 to make"):
+        results, (screen,) = generate(ranks, 1, tmp_path, *words)
+        assert expected in screen and len(results) == 2
+
+
+def _with_the_earlier_fingerprints(*words):
+    with patch.object(Ledger, "_corrected", lambda _, recipe: recipe):
+        return command(*words)

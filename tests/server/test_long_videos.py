@@ -117,7 +117,7 @@ def test_a_pool_does_the_same(folder, two_cards):
             ({"continue_video": [picture(80, 48)]}, "as a file, or its last frame as `image`"),
             ({"output_type": "latent"}, "give pixels"),
             ({"windows": 2.5}, "windows must be a whole number"),
-            ({"window_prompts": [1]}, "a list of texts"),
+            ({"window_prompts": [1]}, "must be text"),
             ({"latents": torch.zeros(1)}, "`latents`"),
         ]:
             with pytest.raises(wrapper.WrapperError, match=cause):

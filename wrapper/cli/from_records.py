@@ -30,7 +30,12 @@ _KNOWN = {*_OF_THE_RUN, *_OF_A_ROW, "prompt", "negative_prompt", "seed", "input"
 _MOST_RANKS = 4096
 _PUBLISHED = {lora for _, flags in RECIPES.values() for lora in flags.get("lora", ())}  # A recipe brings these anyway.
 _OF_ONE_STRETCH = {"image", "last_image", "video", "mask", CONTINUED, "strength", "windows", "window_prompts"}
-_GOES_WITH = {"lora_scale": "lora", "cache_config": "cache_method", "model_config": "model"}
+_GOES_WITH = {
+    "lora_scale": "lora",
+    "cache_config": "cache_method",
+    "model_config": "model",
+    "exact_attention_steps": "attention_backend",
+}
 
 
 def rows_from_records(asked: Namespace) -> tuple[list[Row], tuple[Degrees, tuple[int, ...]] | None]:

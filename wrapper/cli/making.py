@@ -167,6 +167,7 @@ class Making:
             elif isinstance(event, Window):
                 assert video is not None
                 self._check_is_as_planned(self._requests[places[0]], event.result)
+                self._folder.check_is_in_place()
                 video.add(event)
             else:
                 self._bar.after_step(places[0], len(places), event)
@@ -254,8 +255,9 @@ class Making:
         if video is not None:
             self._folder.write_new(stem, partial(video.write, results[0], json.dumps(record)), ".mp4")
             video.remove()
-        for number, result in () if self._folder.has(stem) else reversed(list(enumerate(results))):
-            self._folder.write_new(f"{stem}.{number + 1}" if number else stem, *encode(result, record))
+        elif not self._folder.has(stem):  # With a file that has changed, it may be a result that is there already.
+            for number, result in reversed(list(enumerate(results))):
+                self._folder.write_new(f"{stem}.{number + 1}" if number else stem, *encode(result, record))
         self._places[stem], self._stages[stem] = place, {**stages, "file": time.perf_counter() - start}
         self._skipped_steps.append(results[0].skipped_steps)
         self._timings[stem] = results[0].seconds

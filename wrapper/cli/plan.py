@@ -100,7 +100,8 @@ def _lines(
     if layouts.placement(choice, hardware) and (steps := arguments.get("num_inference_steps")):
         time = layouts.project(choice, hardware, steps)
         stages = f"text {time.text:,.1f}, denoising {time.denoising:,.1f}, decoding {time.decoding:,.1f}"
-        yield f"Time: {time.seconds:,.1f} s for {count:,} x {steps} steps ({stages})"
+        each = f", in each of {call.windows.count} windows" if call.windows and call.windows.count > 1 else ""
+        yield f"Time: {time.seconds:,.1f} s for {count:,} x {steps} steps ({stages}){each}"
         yield f"Pace: {time.fraction:.2f} of the cards' limit in the steps, set by {time.pace}"
         yield f"Stock diffusers, with group offloading on one such card: {time.offloaded:,.1f} s"
         yield from filter(None, [layouts.advice(choice, hardware)])

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..engine.request import SEED, Request, RequestError, UnknownArgumentError
+from ..engine.request import NOT_TEXT, SEED, Request, RequestError, UnknownArgumentError
 from ..errors import UsageError
 from .batch import Batch
 from .options import EachInput, Options
 from .rows import MOST_REQUESTS, ChangedSettings, Changes, Row, too_many_results
-from .sheet import NOT_TEXT, Sheet, near_miss, safe_name
+from .sheet import Sheet, near_miss, safe_name
 
 _USUAL_SEED = 42
 _SEEDS, _ALL_SEEDS = 2**63, int(SEED.most) + 1
@@ -25,8 +25,7 @@ def read_requests(options: Options) -> tuple[list[Request], list[str]]:
     prompts = batch.prompt or [""] * (options.command == "plan" and not batch.dataset_path)
     if not options.recorded and bool(prompts) == bool(batch.dataset_path):
         raise UsageError("Give either --prompt or --dataset_path.")
-    recorded = (text or "" for row in options.recorded for text in row[:2])
-    for text in (*prompts, *batch.negative_prompt, *options.settings.window_prompts, *recorded):
+    for text in (*prompts, *batch.negative_prompt, *(text or "" for row in options.recorded for text in row[:2])):
         if NOT_TEXT.search(text):
             raise UsageError(f"The prompt {text!r:.60} is not UTF-8. Set the terminal to that, or use a prompt file.")
     sheet = Sheet(batch, settings)

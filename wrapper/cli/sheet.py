@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.declarations import Range, declarations_of
-from ..engine.request import NUMBERS, SEED, Settings
+from ..engine.request import NOT_TEXT, NUMBERS, SEED, Settings
 from ..errors import UsageError
 from ..hub import is_hub_file, looks_like_hub_id, split_expert
 from ..inputs.files import INPUT_ENDINGS
@@ -19,7 +19,6 @@ from .batch import Batch
 from .options import check_weights_exist
 from .rows import ChangedSettings, Changes, Row
 
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SHORT_NAMES = {"steps": "num_inference_steps", "frames": "num_frames", "cache": "cache_method"}
 _KNOWN_COLUMNS = (
     *OWN_COLUMNS,
@@ -146,9 +145,7 @@ def _change_from(column: str, cell: Any, folder: Path) -> tuple[str, Any]:
     if name in ("scheduler", "cache_method"):
         return name, str(cell).strip()
     if name == "window_prompts":
-        if not all(type(item) is str and not NOT_TEXT.search(item) for item in items):
-            raise UsageError(f"`{column}` must be plain text or, in a JSON line, a list of texts.")
-        return name, tuple(item.strip() for item in items)
+        return name, tuple(item.strip() if isinstance(item, str) else json.dumps(item) for item in items)
     if name == "cache_threshold":
         try:
             return "cache.threshold", Range(float, 0).read(str(cell).replace(",", "."))

@@ -22,7 +22,11 @@ class Showing:
         self.has_written = False
 
     def after_preview(self, place: int, preview: Preview) -> None:
-        with self._lock, suppress(UsageError):  # A full disk is named when a result meets it.
+        with (
+            self._lock,
+            suppress(UsageError, OSError),
+        ):  # What is wrong with the folder is named when a result meets it.
+            self._folder.check_is_in_place()
             if self._followed in (None, place):
                 self._followed = place
                 write_whole(self._folder.path / PREVIEW, preview.as_webp())

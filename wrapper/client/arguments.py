@@ -61,7 +61,8 @@ class Asked:
         loras = whole_loras(settings["lora"], settings.get("lora_scale")) if "lora" in settings else usual_loras
         settings["lora"], settings["lora_scale"] = loras or ((), ())
         settings["sigmas"] = tuple(map(float, settings.get("sigmas", ())))
-        settings["window_prompts"] = _texts(settings.get("window_prompts", ()))
+        texts = settings.get("window_prompts", ())
+        settings["window_prompts"] = tuple(texts) if isinstance(texts, list | tuple) else (texts,)
         settings |= {name: _checked_number(name, settings[name]) for name in settings.keys() & _COUNTS}
         scheduler = settings.pop("scheduler", None)
         if isinstance(scheduler, type) and scheduler.__module__.startswith("diffusers."):
@@ -186,13 +187,6 @@ def _as_settings(cache: object) -> dict[str, Any]:
     if (method := next((name for name, kind in CACHES.items() if type(cache) is kind), None)) is None:
         raise ArgumentTypeError(f"cache must be one such as wrapper.FirstBlockCache(), or False, not {cache!r:.60}.")
     return {"cache_method": method, "cache_config": asdict(cache)}  # type: ignore[call-overload]
-
-
-def _texts(given: Any) -> tuple[str, ...]:
-    texts = tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not all(isinstance(text, str) for text in texts):
-        raise ArgumentTypeError(f"window_prompts must be a list of texts, not {given!r:.60}.")
-    return texts
 
 
 def _checked_number(name: str, value: object) -> float:

@@ -182,10 +182,9 @@ class Layouts:
 
 
 def with_quantising(workload: Workload, denoiser: nn.Module) -> Workload:
-    """With what its quantised weights cost and gain. Each step of widening reads a weight, and writes it."""
+    """With what its quantised weights cost and gain."""
     weights = [layer.weight for layer in denoiser.modules() if isinstance(layer, nn.Linear)]
-    packed = [weight for weight in weights if isinstance(weight, PackedWeight)]
-    widening = sum(item.codes.nbytes + item.numel() * item.itemsize * (5 if item.blocks else 1) for item in packed)
+    widening = sum(weight.widening_traffic for weight in weights if isinstance(weight, PackedWeight))
     is_w8a8 = any(getattr(weight, "act_quant_kwargs", None) is not None for weight in weights)
     return replace(workload, widening=widening, is_w8a8=is_w8a8)
 

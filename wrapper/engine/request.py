@@ -1,5 +1,6 @@
 """One thing to make. Nothing here needs torch."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -11,6 +12,7 @@ from ..inputs.files import CONTINUED
 from .declarations import Range, declarations_of, declaring, json_object
 
 SEED = Range(int, 0, 2**64 - 1)
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 MOST_STEPS = 10_000
 _INPUTS = frozenset({"image", "mask_image", "video"})  # that choose among a checkpoint's pipelines
 _MOST_PIXELS = 8192**2  # of a picture or a frame
@@ -94,6 +96,10 @@ class Settings:
         if (count := len(self.window_prompts)) >= self.window_count:
             message = f"--prompt is the first window's, so {count} --window_prompts need {count + 1} --windows."
             raise UsageError(message, setting="window_prompts", mentions=["windows", "prompt"])
+        for text in (text for text in self.window_prompts if type(text) is not str or NOT_TEXT.search(text)):
+            raise UsageError(
+                f"Each of --window_prompts must be text in UTF-8, not {text!r:.60}.", setting="window_prompts"
+            )
         _ = self.cache  # For its errors.
 
     @property

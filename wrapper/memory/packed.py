@@ -54,6 +54,16 @@ class PackedWeight(Tensor):
             return values.reshape(self.shape).to(self.dtype)
         return (self.codes if self.scales is None else self.codes.float() * self.scales).to(self.dtype)
 
+    @property
+    def widening_room(self) -> int:
+        """The bytes that `widened` holds at once. GGUF's blocks pass through two more tensors of its size."""
+        return self.numel() * self.itemsize * (1 if self.blocks is None else 3)
+
+    @property
+    def widening_traffic(self) -> int:
+        """The bytes that it reads and writes. Each of those further tensors is written, and read again."""
+        return self.codes.nbytes + 2 * self.widening_room - self.numel() * self.itemsize
+
     def with_parts(self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> "PackedWeight":
         scales = None if self.scales is None else change(self.scales)
         return PackedWeight.of(change(self.codes), dtype or self.dtype, scales, self.blocks)

@@ -125,7 +125,7 @@ def _in_bands(geometry: Geometry, demand: Demand, decoding: int, bands: int) -> 
 
 
 def _widened_bytes(parts: Parts) -> int:
-    """A packed weight is widened while its layer runs, and GGUF's blocks pass through two more such tensors."""
+    """A packed weight is widened while its layer runs."""
     layers = (layer for block in parts.blocks for layer in block.modules() if isinstance(layer, nn.Linear))
     packed = [layer.weight for layer in layers if isinstance(layer.weight, PackedWeight)]
-    return max((weight.numel() * weight.itemsize * (3 if weight.blocks else 1) for weight in packed), default=0)
+    return max((weight.widening_room for weight in packed), default=0)

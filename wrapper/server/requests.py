@@ -47,8 +47,8 @@ def requests_for(fields: Fields, count: int, service: Service) -> list[Request]:
 
 def _files(fields: Fields, spec: "PipelineSpec") -> dict[str, list[bytes]]:
     """A model that starts from a picture goes on from a clip, unless a `strength` asks for that to be redrawn."""
-    files = fields.files()
-    is_continued = "image" in spec.defaults(()) and fields.strength is None and CONTINUED not in files
+    files, needs_a_picture = fields.files(), spec.defaults(()).keys() & {"image", "video"} == {"image"}
+    is_continued = needs_a_picture and fields.strength is None and CONTINUED not in files
     return {CONTINUED if name == "video" and is_continued else name: own for name, own in files.items()}
 
 
