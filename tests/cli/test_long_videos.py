@@ -77,8 +77,8 @@ def test_from_draft_to_final_with_wan_22_lightning_on_two_cards_with_streamed_bl
     for seed, name in enumerate(("high", "low")):
         factors = {"A": noise(2, 32, seed=seed), "B": noise(32, 2, seed=seed)}
         weights = {f"transformer.blocks.0.ffn.net.2.lora_{part}.weight": item for part, item in factors.items()}
-        file = saved_lora(weights, loras / f"{name}_noise_model.safetensors")
-        stock.load_lora_weights(file, adapter_name=name, load_into_transformer_2=name == "low")
+        saved_lora(weights, loras / f"{name}_noise_model.safetensors")
+        stock.load_lora_weights(weights, adapter_name=name, load_into_transformer_2=name == "low")
     publish(tmp_path / "model", "Wan-AI/Wan2.2-I2V-A14B-Diffusers")
     publish(tmp_path / "loras", "lightx2v/Wan2.2-Lightning")
     (fox := picture(60, 100)).save(tmp_path / "fox.png")
