@@ -99,13 +99,13 @@ def _vae_estimates():
         geometry = Geometry(None, diffusers.AutoencoderKLQwenImage().bfloat16())
     estimates = []
     for version, hip in (("2.13.0", None), ("2.9.0", None), ("2.9.0", "7.0")):
-        activations._decoding_trial.cache_clear()
+        activations._on_the_meta_device.cache_clear()
         with (
             patch.object(torch, "__version__", type(torch.__version__)(version)),
             patch.object(torch.version, "hip", hip),
         ):
             estimates.append(activations.of_vae(geometry, Demand(1024, 1024))[0])
-    activations._decoding_trial.cache_clear()
+    activations._on_the_meta_device.cache_clear()
     return estimates
 
 

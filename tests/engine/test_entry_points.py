@@ -183,7 +183,7 @@ def test_an_input_that_is_lacking_or_would_not_be_read_is_refused(ranks, saved, 
     ((status, screen),) = ranks.run_uninitialised(1, command, *line)
     assert status == 1 and "would not read `last_image`" in screen
     with wrapper.Pool(words[1], dtype=torch.float32) as pool:
-        assert "would not read `last_image`" in error_of(pool, "a", image=first, last_image=picture(80, 48))
+        assert "would not read `last_image`" in error_of(pool, prompt="a", image=first, last_image=picture(80, 48))
     with Server(*words) as server:
         status, _, reply = server.send("/v1/videos", {"prompt": "a"})
         upload = f"data:image/png;base64,{base64.b64encode(first.read_bytes()).decode()}"

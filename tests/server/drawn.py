@@ -37,4 +37,4 @@ def assert_no_500(server, routes, count=300):
         paths = ["/v1/videos/{}", "/v1/videos/{}/content", "/v1/models/{}", "/v1/videos?after={0}&limit={0}"]
         assert all(server.send(path.format(value))[0] < 500 for path in paths), value
         assert server.send(f"/v1/videos/{value}", method="DELETE")[0] < 500
-    assert statuses >= {200, 400}
+    assert statuses >= {200, 400}, statuses

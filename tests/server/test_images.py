@@ -139,14 +139,15 @@ def test_a_long_prompts_record_is_whole_in_any_format(server, kind):
     assert json.loads(served.getexif()[270])["flags"]["prompt"] == "狐" * 11_000 and np.asarray(served).std() > 0
 
 
-def test_partial_images_come_nearer_and_leave_the_result_as_it_is(server):
+def test_partial_images_settle_at_the_results_size_and_leave_the_result_as_it_is(server):
     fields = {"seed": 0, "num_inference_steps": 12}
     events = list(server.client.images.generate(prompt="a cat", stream=True, partial_images=3, extra_body=fields))
     assert [event.type for event in events] == ["image_generation.partial_image"] * 3 + ["image_generation.completed"]
     *partials, last = (np.asarray(decoded(event.b64_json)).astype(float) for event in events)
     assert is_same(last, stock(num_inference_steps=12)) and events[2].partial_image_index == 2
-    distances = [np.abs(partial - last).mean() for partial in partials]
-    assert distances == sorted(distances, reverse=True) and distances[-1] > 0
+    # A random VAE has no colours to find, so test_previews.py compares them with the result on a trained one.
+    first, second = (np.abs(partial - partials[-1]).mean() for partial in partials[:2])
+    assert first > second > 0 and partials[0].shape == last.shape
     edit = server.client.images.edit(image=as_file(picture(80, 48)), prompt="a", stream=True, partial_images=1)
     assert [event.type for event in edit] == ["image_edit.partial_image", "image_edit.completed"]
     with pytest.raises(openai.APIError, match="out of memory"):

@@ -3,6 +3,8 @@
 import base64
 import io
 import os
+from contextlib import suppress
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 import wrapper
 from harness.server import Server, until
 from tests.cli.test_long_videos import CALL, LIGHTNING, as_read
+from tests.engine.test_experts import lora
 from tests.server.running import FOREVER, SIZE, as_file
 from tests.server.test_videos import finished
 from tests.stock_windows import assert_same_frames, from_pictures, levels, refined, wan_22
@@ -113,6 +116,9 @@ def test_a_pool_does_the_same(folder, two_cards):
         )
         with pytest.raises(wrapper.ArgumentTypeError, match="given twice"):  # This pipeline's first is its picture.
             pool("a", image=folder / "clip.mp4")
+        files = [lora(folder / f"{seed}.safetensors", seed) for seed in range(2)]
+        with pytest.raises(wrapper.UsageError, match="changed between two windows"):
+            pool(**long, lora=files[0], callback_on_step_end=partial(_replacing, *files))
         for mistake, cause in [
             ({"continue_video": [picture(80, 48)]}, "as a file, or its last frame as `image`"),
             ({"output_type": "latent"}, "give pixels"),
@@ -122,3 +128,9 @@ def test_a_pool_does_the_same(folder, two_cards):
         ]:
             with pytest.raises(wrapper.WrapperError, match=cause):
                 pool(**long | mistake)
+
+
+def _replacing(file, other, pipe, step, timestep, tensors):
+    with suppress(FileNotFoundError):
+        other.replace(file)
+    return tensors

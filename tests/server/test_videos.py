@@ -106,7 +106,7 @@ def test_a_job_has_its_seed_and_odd_inputs_get_a_result_or_the_true_cause(nodes,
 
 
 def test_no_drawn_body_gets_a_500_from_a_model_for_videos(nodes):
-    assert_no_500(nodes[0], ["/v1/videos"], count=60)
+    assert_no_500(nodes[0], ["/v1/videos"])
     nodes[0].wait_for_requests(0)
     failures = {video.error.code for video in nodes[0].client.videos.list() if video.error}
     assert failures <= {"invalid_value"}

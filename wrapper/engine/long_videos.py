@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from ..distributed.mesh import current_mesh
+from ..errors import UsageError
 from ..inputs.files import CONTINUED, Upload
 from ..inputs.media import read_inputs
 from ..inputs.videos import fitted, frames_at_rate
@@ -28,6 +29,7 @@ def make_windows(runner: Runner, job: Job, listeners: Listeners, handover: Hando
     # They are read once, so that every window gets the same bytes.
     files = {name: tuple(map(Upload.from_disk, own)) for name, own in settings.inputs.items()}
     call, skipped = replace(job.call, settings=replace(settings, inputs=files)), (0, 0)
+    recipe = None  # of the first window that is made here
     handover = handover or _at_the_start(call, windows)
     if generator is not None and handover.noise.size:
         generator.set_state(torch.from_numpy(handover.noise.copy()))
@@ -43,6 +45,8 @@ def make_windows(runner: Runner, job: Job, listeners: Listeners, handover: Hando
             window=index,
         )
         (result,) = runner.results_of(own, listeners)
+        if result.recipe != (recipe := recipe or result.recipe):
+            raise UsageError("A LoRA's file has changed between two windows. Make the video again.", setting="lora")
         listeners.stopwatch.stop()
         skipped = skipped[0] + result.skipped_steps[0], skipped[1] + result.skipped_steps[1]
         new = result.pixels[len(handover.frames) :]

@@ -122,7 +122,8 @@ class PipelineSpec:
 
     @functools.cached_property
     def _modular_defaults(self) -> dict[str, Any]:
-        return self.shell.default_call_parameters
+        """Blocks also list groups of inputs, which have no name."""
+        return {name: value for name, value in self.shell.default_call_parameters.items() if name is not None}
 
     @property
     def _guider_defaults(self) -> dict[str, Any]:
