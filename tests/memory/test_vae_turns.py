@@ -14,7 +14,7 @@ from wrapper.distributed.mesh import current_mesh
 from wrapper.memory import activations, survey
 from wrapper.memory.choice import least_peak
 from wrapper.memory.placement import placing_of
-from wrapper.memory.vae_turns import can_take_turns, taking_turns
+from wrapper.memory.vae_turns import _stages_of, can_take_turns, taking_turns
 from wrapper.plans.geometry import Demand, Geometry
 from wrapper.runtime.generation import Generation, as_current
 from wrapper.runtime.guidance.base import Guidance
@@ -42,6 +42,19 @@ def _distances(name):
         with attached(taking_turns(vae, turns)), as_current(Generation(mesh, {}, Guidance(mesh))):
             distances += map(distance, round_trip(rows), expected)
     return distances
+
+
+@torch.no_grad()
+def test_a_bands_margin_is_as_far_as_a_nan_spreads():
+    """The farthest rows count so little that a distance would not miss one."""
+    decoder = CASES["wan"].build().vae.decoder
+    for index, (block, scale, margin) in enumerate(_stages_of(decoder)):
+        maps = torch.zeros(1, block.resnets[0].in_dim, 1, 20, 1)
+        maps[..., 0, :] = torch.nan
+        for layer in (*decoder.up_blocks[index:], decoder.conv_out):
+            maps = layer(maps)
+        last_spoilt_row = int(maps.isnan().nonzero()[:, 3].max())
+        assert last_spoilt_row * scale // 8 == margin
 
 
 def test_only_a_vae_that_mixes_distant_rows_nowhere_but_in_its_middle_takes_turns():
