@@ -1,5 +1,7 @@
 """A VAE that works on bands in turn: it is exact, needs what is planned, and is chosen only if nothing else fits."""
 
+from collections import defaultdict
+
 import diffusers
 import pytest
 import torch
@@ -37,10 +39,16 @@ def _distances(name):
 
     vae, mesh, distances = _pipeline(name).vae, current_mesh(), []
     assert can_take_turns(vae)
+    seen = defaultdict(list)  # the rows that reach each half's last norm
+    for half in (vae.decoder, vae.encoder):
+        half.norm_out.register_forward_hook(wrapper.tokenwise(lambda norm, _, maps: seen[norm].append(maps.shape[-2])))
     for rows, turns in ((2, 4), (31, 2)):
+        seen.clear()
         expected = round_trip(rows)
         with attached(taking_turns(vae, turns)), as_current(Generation(mesh, {}, Guidance(mesh))):
             distances += map(distance, round_trip(rows), expected)
+    for half in (vae.decoder, vae.encoder):
+        assert min(seen[half.norm_out]) < max(seen[half.norm_out]), "It only ever ran on the whole map."
     return distances
 
 

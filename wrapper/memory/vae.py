@@ -3,6 +3,7 @@
 distvae would replace the modules for good. Its gathers wait for the card, and make NCCL connect a ring.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -17,7 +18,7 @@ from ..compat import uncompiled
 from ..consistency.models import ModelState
 from ..costs import dividing_a_vae_pays
 from ..distributed.agreement import check_agreement
-from ..distributed.collectives import all_gather
+from ..distributed.collectives import Group, all_gather
 from ..distributed.layout import Layout
 from ..distributed.mesh import Mesh, current_mesh
 from ..distributed.segments import share
@@ -203,23 +204,23 @@ class _DividedForward(PlannedForward):
         return dividing_a_vae_pays(weights, sample.numel() / sample.shape[1] / self.unit**2, grid.link, grid.speeds)
 
 
-def _gather(band: Tensor, layout: Layout, dim: int = -2) -> Tensor:
-    """At every scale, the bands' lengths are in the proportions in which they were cut."""
-    return all_gather(band.movedim(dim, 0), _lengths(band.shape[dim], layout), layout.grid.ranks).movedim(0, dim)
+def gather_bands(band: Tensor, units: Sequence[int], ranks: Group, dim: int = -2) -> Tensor:
+    """At every scale, the bands' lengths are in the proportions in which they were cut: each rank's `units`."""
+    return all_gather(band.movedim(dim, 0), _lengths(band.shape[dim], units, ranks), ranks).movedim(0, dim)
 
 
 def _gather_map(band: Tensor, layout: Layout) -> Tensor:
-    return _gather(band, layout).contiguous()
+    return gather_bands(band, layout.notes["units"], layout.grid.ranks).contiguous()
 
 
-def _lengths(own: int, layout: Layout) -> list[int]:
-    units = layout.notes["units"]
-    return [own * count // units[layout.grid.ranks.rank] for count in units]
+def _lengths(own: int, units: Sequence[int], ranks: Group) -> list[int]:
+    return [own * count // units[ranks.rank] for count in units]
 
 
 def _attend(call: AttentionCall) -> Tensor:
     """Only keys and values are gathered, so that the attention is divided too."""
-    key, value = _gather(torch.cat([call.key, call.value]), call.layout, dim=1).chunk(2)
+    units, ranks = call.layout.notes["units"], call.layout.grid.ranks
+    key, value = gather_bands(torch.cat([call.key, call.value]), units, ranks, dim=1).chunk(2)
     return kernels.attend(call.query, key, value, None, call.scale, call.backend)
 
 
@@ -227,7 +228,8 @@ def _on_the_whole_map(block: nn.Module, layout: Layout) -> Methods:
     forward = innermost_forward(block)
 
     def on_all_bands(band: Tensor) -> Tensor:
-        bands = forward(_gather_map(band, layout)).split(_lengths(band.shape[-2], layout), -2)
+        lengths = _lengths(band.shape[-2], layout.notes["units"], layout.grid.ranks)
+        bands = forward(_gather_map(band, layout)).split(lengths, -2)
         return bands[layout.grid.ranks.rank].contiguous()
 
     return {"forward": on_all_bands}

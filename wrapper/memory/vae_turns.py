@@ -16,14 +16,13 @@ from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import Tensor, nn
 
 from ..compat import VAE_DECODE, VAE_ENCODE, uncompiled
-from ..distributed.collectives import all_gather
 from ..distributed.mesh import Mesh
 from ..distributed.segments import share
 from ..plans.foreign_code import foreign_code_in_layers, foreign_code_of_model
 from ..runtime.generation import IN_CALLBACK, as_current, current_generation
 from ..runtime.hooks import Call, Hook, around, attached
 from ..runtime.replacement import innermost_forward
-from .vae import has_foreign_code_on_any_rank, plans_of_halves
+from .vae import gather_bands, has_foreign_code_on_any_rank, plans_of_halves
 
 
 def can_take_turns(vae: Any) -> bool:
@@ -126,12 +125,11 @@ def _bands(rows: int, turns: int, mesh: Mesh) -> list[range]:
 
 def _of_all_ranks(parts: Sequence[Tensor], rows: int, mesh: Mesh) -> Tensor:
     """From this rank's bands of a map that has any multiple of `rows`."""
-    own, ranks = torch.cat(list(parts), -2), mesh.replica_grid.ranks
+    own = torch.cat(list(parts), -2)
     if mesh.size == 1:
         return own
     counts = [share(rows, mesh.size, rank)[1] for rank in range(mesh.size)]
-    lengths = [own.shape[-2] * count // counts[ranks.rank] for count in counts]
-    return all_gather(own.movedim(-2, 0), lengths, ranks).movedim(0, -2).contiguous()
+    return gather_bands(own, counts, mesh.replica_grid.ranks).contiguous()
 
 
 def _stages_of(decoder: Any) -> Iterator[tuple[nn.Module, int, int]]:

@@ -1,6 +1,5 @@
 """A long video's windows, which wait on the disk until they are joined. So a run can resume, and its memory is flat."""
 
-import io
 import itertools
 import shutil
 import zipfile
@@ -52,8 +51,11 @@ class LongVideo:
         return found
 
     def add(self, window: Window) -> None:
-        np.savez(file := io.BytesIO(), pixels=window.result.pixels, **window.handover._asdict())
-        write_whole(self._file(window.handover.windows), file.getvalue())
+        def write(draft: Path) -> None:
+            with draft.open("wb") as file:  # Given a path, numpy would add a suffix.
+                np.savez(file, pixels=window.result.pixels, **window.handover._asdict())
+
+        write_whole(self._file(window.handover.windows), write)
 
     def frames(self, last: Result) -> Iterator[np.ndarray]:
         """All of them. The last window is never stored."""

@@ -58,15 +58,14 @@ def _size(value: Any) -> str:
     return size
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
 def _listed(value: Any) -> Any:
     if isinstance(value, str) and value.startswith(("[", "{")):  # A form's values are all text.
         value = _json(value)
-    return value if isinstance(value, list) else [value]
-
-
-def _texts(value: Any) -> Any:
-    """A text that looks like JSON is still a text."""
-    return value if isinstance(value, list) else [value]
+    return _as_list(value)
 
 
 def _named(value: Any) -> Any:
@@ -156,7 +155,8 @@ class VideoFields(Fields, _VideoNumbers):
     input_reference: _File | None = None
     last_image: _File | None = None
     continue_video: _File | None = None
-    window_prompts: Annotated[list[_Text], BeforeValidator(_texts), Field(max_length=999)] | None = None
+    # A prompt that looks like JSON is still a text.
+    window_prompts: Annotated[list[_Text], BeforeValidator(_as_list), Field(max_length=999)] | None = None
 
     def files(self) -> dict[str, list[bytes]]:
         kind = "video" if (self.input_reference or b"")[4:8] == b"ftyp" else "image"
